@@ -7,6 +7,8 @@ use pontoon_lab::{Lab, Options};
 
 use crate::{DEB, VERSION, package, shell};
 
+const NOTICES: &str = "THIRD-PARTY-NOTICES.txt";
+
 /// Hosts with no way out.
 async fn offline() -> Result<Lab> {
     Lab::start(Options { agents: 0, nodes: 0, ..Options::bare() }).await
@@ -26,7 +28,7 @@ async fn every_file_is_there_with_its_checksum_and_a_second_run_gives_the_same_b
         run("find . -type f ! -name SHA256SUMS -printf '%P\\n'").await?.lines().collect::<BTreeSet<_>>(),
         summed
     );
-    let mut wanted = vec![DEB.to_owned(), "setup-proxmox".into(), "installLB.sh".into()];
+    let mut wanted = vec![DEB.to_owned(), "setup-proxmox".into(), "installLB.sh".into(), NOTICES.into()];
     for program in ["pontoon-ccm", "pontoon-capi"] {
         wanted.extend([
             program.into(),
@@ -58,11 +60,49 @@ async fn every_file_is_there_with_its_checksum_and_a_second_run_gives_the_same_b
     }
     assert!(run("zcat tree/usr/share/man/man1/lbagent-run.1.gz").await?.contains(r"log\-format"));
 
+    check_notices(&std::fs::read_to_string(dist.join(NOTICES))?);
+    run(&format!("zcat tree/usr/share/doc/pontoon-agent/{NOTICES}.gz | cmp - {NOTICES}")).await?;
+    for program in ["pontoon-ccm", "pontoon-capi"] {
+        let in_the_layer = format!(
+            "mkdir {program}.d; tar -xf {program}-{VERSION}.tar -C {program}.d; cd {program}.d/blobs/sha256
+             tar -xOf $(ls -S | sed -n 1p) ./{NOTICES} | cmp - ../../../{NOTICES}"
+        );
+        run(&in_the_layer).await?;
+    }
+
     std::fs::write(dist.join("notes"), "the user's")?;
     packing.run().await?;
     assert_eq!(run("sha256sum --check --quiet SHA256SUMS; cat SHA256SUMS").await?, sums);
     assert_eq!(std::fs::read_to_string(dist.join("notes"))?, "the user's");
     Ok(())
+}
+
+fn check_notices(notices: &str) {
+    let entry = |name: &str| notices.split("\n\n").find(|entry| entry.starts_with(&format!("{name} ")));
+    let texts = |name: &str| -> String {
+        let entry = entry(name).unwrap_or_else(|| panic!("the notices lack {name}"));
+        let numbers = entry.lines().filter_map(|line| Some(line.split_once(": text ")?.1));
+        let text =
+            |number| notices.split("\n======== Text ").find(|it| it.starts_with(&format!("{number} =")));
+        numbers.map(|number| text(number).unwrap()).collect()
+    };
+    for (name, words) in [
+        ("tokio", "Tokio Contributors"),
+        // Of one program only.
+        ("redb", "Christopher Berner"),
+        // In a folder of code that the crate has taken from elsewhere.
+        ("ring", "fiat-crypto"),
+        // Published without a licence file.
+        ("kube", "Apache License"),
+        ("hadris-iso", "Permission is hereby granted"),
+        ("The GNU C", "GNU LESSER GENERAL PUBLIC LICENSE"),
+    ] {
+        assert!(texts(name).contains(words), "{name} lacks {words:?}");
+    }
+    // Ours, a macro, a build tool and a test tool.
+    for name in ["pontoon-proto", "serde_derive", "protox", "proptest"] {
+        assert_eq!(entry(name), None);
+    }
 }
 
 #[tokio::test]
