@@ -61,7 +61,9 @@ spec:
         {{- toYaml .Values.podSecurityContext | nindent 8 }}
       containers:
         - name: pontoon-ccm
-          image: {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          {{- /* A number in a values file is a float, and 20261225 would be printed as 2.0261225e+07. */}}
+          {{- $tag := .Values.image.tag | default .Chart.AppVersion }}
+          image: {{ printf "%s:%v" .Values.image.repository (kindIs "string" $tag | ternary $tag (int64 $tag)) | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - --cloud-config=/etc/pontoon/config.yaml
