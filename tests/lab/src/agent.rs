@@ -92,7 +92,7 @@ impl Agent {
     }
 
     /// Starts the agent unless it is running, and does not wait for it.
-    pub fn launch(&self) -> Result<Arc<Process>> {
+    fn launch(&self) -> Result<Arc<Process>> {
         let mut process = locked(&self.process);
         if let Some(running) = process.as_ref().filter(|process| process.is_running()) {
             return Ok(running.clone());

@@ -65,11 +65,6 @@ impl Controller {
         locked(&self.process).as_ref().is_some_and(|process| process.is_running())
     }
 
-    /// Its process's ID as the machine sees it, while it runs.
-    pub fn pid(&self) -> Option<u32> {
-        locked(&self.process).as_ref().filter(|process| process.is_running()).map(|process| process.id())
-    }
-
     /// SIGTERM. It is an error if it does not end cleanly.
     pub async fn stop(&self) -> Result<()> {
         let Some(process) = locked(&self.process).take() else { return Ok(()) };

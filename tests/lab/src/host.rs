@@ -69,14 +69,9 @@ impl Host {
         self.netns.enter(work)
     }
 
-    /// An unbound TCP socket of the family of `peer`.
-    pub fn tcp_socket(&self, peer: IpAddr) -> Result<TcpSocket> {
-        tcp_socket(&self.netns, peer)
-    }
-
     pub async fn connect(&self, to: impl Into<SocketAddr>) -> Result<TcpStream> {
         let to = to.into();
-        connect(self.tcp_socket(to.ip())?, to).await
+        connect(tcp_socket(&self.netns, to.ip())?, to).await
     }
 
     /// Connects from one of the host's addresses. Port 0 means any.
@@ -86,7 +81,7 @@ impl Host {
         to: impl Into<SocketAddr>,
     ) -> Result<TcpStream> {
         let to = to.into();
-        let socket = self.tcp_socket(to.ip())?;
+        let socket = tcp_socket(&self.netns, to.ip())?;
         socket.bind(from.into())?;
         connect(socket, to).await
     }

@@ -18,7 +18,7 @@ impl Settings {
         Ok(std::fs::rename(draft, &self.0)?)
     }
 
-    pub fn read(&self) -> Result<Value> {
+    fn read(&self) -> Result<Value> {
         Ok(serde_saphyr::from_str(&std::fs::read_to_string(&self.0)?)?)
     }
 }

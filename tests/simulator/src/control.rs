@@ -131,12 +131,11 @@ impl Simulator {
     /// Serves one more host's API, and returns its URL.
     pub fn listen(&self, host: &str, listener: TcpListener) -> Result<String> {
         let address = listener.local_addr()?;
-        let mut names = self.shared.world().options.names.clone();
-        names.extend(["localhost", "127.0.0.1", "::1", host, &address.ip().to_string()].map(String::from));
+        let names = ["localhost", "127.0.0.1", "::1", host, &address.ip().to_string()].map(String::from);
         let server = Server {
             shared: self.shared.clone(),
             host: host.into(),
-            tls: self.shared.authority.acceptor(names)?,
+            tls: self.shared.authority.acceptor(names.into())?,
         };
         listener.set_nonblocking(true)?;
         tokio::spawn(server.run(tokio::net::TcpListener::from_std(listener)?));
@@ -272,10 +271,6 @@ impl Simulator {
     pub fn make_volume_busy_once(&self, part: &str) {
         self.shared.world().busy_volumes.push(part.into());
     }
-
-    pub fn pools(&self) -> Vec<String> {
-        self.shared.world().pools.iter().cloned().collect()
-    }
 }
 
 /// Hosts, tasks and time.
@@ -369,10 +364,6 @@ impl Simulator {
     /// How many connections have been accepted.
     pub fn connections(&self) -> usize {
         self.shared.connections.load(Ordering::Relaxed)
-    }
-
-    pub fn checks_schema(&self) -> bool {
-        schema::is_loaded()
     }
 
     /// Requests that were refused for a route or parameter that Proxmox does not have.

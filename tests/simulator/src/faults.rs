@@ -59,7 +59,7 @@ pub struct Fault {
 }
 
 impl Fault {
-    pub fn new(verdict: Verdict) -> Self {
+    fn new(verdict: Verdict) -> Self {
         Self { verdict, phase: Phase::Before, method: None, path: None, caller: None, remaining: usize::MAX }
     }
 

@@ -19,8 +19,6 @@ pub struct Options {
     pub storages: Vec<StorageSpec>,
     /// Real seconds for each simulated one. A full clone takes 20 simulated seconds, statistics come every 10.
     pub time_scale: f64,
-    /// Names and addresses for the certificate, beyond loopback and the listener's own.
-    pub names: Vec<String>,
 }
 
 impl Default for Options {
@@ -36,7 +34,6 @@ impl Default for Options {
                 StorageSpec { shared: true, ..StorageSpec::new("shared", "nfs", &["images", "iso"]) },
             ],
             time_scale: 0.01,
-            names: vec![],
         }
     }
 }

@@ -30,8 +30,6 @@ pub enum TaskFault {
     Fail(String),
     /// Its worker dies, and leaves things as they are: a clone, as a locked stub.
     Kill,
-    /// It succeeds, with a warning.
-    Warn,
 }
 
 type Action = Box<dyn FnOnce(&mut World) -> Result<(), String> + Send>;
@@ -159,14 +157,14 @@ impl World {
             tasks.faults.iter().position(|(kind, _)| job.done == job.work && *kind == tasks.all[index].kind);
         let fault = fault.map(|position| tasks.faults.remove(position).1);
         tasks.current = index;
-        tasks.warnings = u32::from(fault == Some(TaskFault::Warn));
+        tasks.warnings = 0;
         let outcome = match fault {
             Some(TaskFault::Fail(message)) => Err(message),
             Some(TaskFault::Kill) => {
                 job.undo = None;
                 Err("unexpected status".into())
             }
-            Some(TaskFault::Warn) | None => step(self),
+            None => step(self),
         };
         match outcome {
             Ok(()) => {

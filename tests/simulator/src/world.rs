@@ -126,7 +126,7 @@ impl World {
         }
     }
 
-    pub fn report_all(&mut self) {
+    fn report_all(&mut self) {
         self.reported = self.now;
         for vmid in self.guests.keys().copied().collect::<Vec<_>>() {
             self.report(vmid);

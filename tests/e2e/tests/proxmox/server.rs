@@ -85,8 +85,9 @@ async fn a_dead_hosts_vms_are_listed_as_running_for_five_minutes() {
 #[tokio::test]
 async fn requests_are_held_to_the_published_schema() {
     let pve = Proxmox::start().await;
-    if !pve.checks_schema() {
-        return eprintln!("SKIPPED: the schema check needs PONTOON_TEST_DATA");
+    if !pontoon_simulator::schema::is_loaded() {
+        // Past the test harness, which shows nothing of a test that passes.
+        return std::io::stderr().write_all(b"SKIPPED: the schema check needs PONTOON_TEST_DATA\n").unwrap();
     }
     pve.add_guest(GuestSpec::vm(100, "a"));
     for (key, value) in [

@@ -13,7 +13,7 @@ use anyhow::Result;
 use crate::background::Background;
 use crate::objects::Objects;
 use crate::vm::ApiServers;
-use crate::{ApiServer, Controller, Process};
+use crate::{ApiServer, Process};
 
 pub(crate) const MOVE_LABEL: &str = "clusterctl.cluster.x-k8s.io/move";
 
@@ -58,7 +58,6 @@ pub(crate) struct Running {
 pub struct Management {
     pub(crate) core: Core,
     pub(crate) kubernetes: Arc<ApiServer>,
-    pub(crate) provider: Arc<Controller>,
     pub(crate) _running: Running,
 }
 
@@ -71,12 +70,8 @@ impl Management {
         &self.kubernetes
     }
 
-    pub fn provider(&self) -> &Controller {
-        &self.provider
-    }
-
-    /// Does what `clusterctl move` does for a namespace, and lists what has moved, as `Kind/name`.
-    pub async fn move_to(&self, target: &Self, namespace: &str) -> Result<Vec<String>> {
+    /// Does what `clusterctl move` does for a namespace.
+    pub async fn move_to(&self, target: &Self, namespace: &str) -> Result<()> {
         let [from, to] = [self, target].map(|management| Objects(management.kubernetes.client()));
         moving::run(&from, &to, namespace).await
     }

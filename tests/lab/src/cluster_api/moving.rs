@@ -27,7 +27,7 @@ struct Found {
     takes_dependants: bool,
 }
 
-pub async fn run(from: &Objects, to: &Objects, namespace: &str) -> Result<Vec<String>> {
+pub async fn run(from: &Objects, to: &Objects, namespace: &str) -> Result<()> {
     let found = discover(from, namespace).await?;
     found.iter().try_for_each(|found| check_provisioned(&found.object))?;
     let objects = sequence(&found);
@@ -53,7 +53,7 @@ pub async fn run(from: &Objects, to: &Objects, namespace: &str) -> Result<Vec<St
     for cluster in clusters() {
         patch(to, cluster, json!({"spec": {"paused": null}})).await?;
     }
-    Ok(objects.into_iter().map(describe).collect())
+    Ok(())
 }
 
 async fn discover(from: &Objects, namespace: &str) -> Result<Vec<Found>> {

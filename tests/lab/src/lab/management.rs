@@ -38,8 +38,8 @@ impl Lab {
             Vms::start(self.proxmox().clone(), self.switch.clone(), etcd)
         });
         let running = core.start(&kubernetes, &vms.await?.api_servers).await?;
-        let provider = self.start_provider(&format!("capi{suffix}"), &kubernetes).await?;
-        let management = Arc::new(Management { core, kubernetes, provider, _running: running });
+        self.start_provider(&format!("capi{suffix}"), &kubernetes).await?;
+        let management = Arc::new(Management { core, kubernetes, _running: running });
         locked(&self.managements).push(management.clone());
         Ok(management)
     }
@@ -69,7 +69,7 @@ impl Lab {
     }
 
     /// It has the rights of `capi/rbac.yaml`, and no others.
-    async fn start_provider(&self, name: &str, kubernetes: &ApiServer) -> Result<Arc<Controller>> {
+    async fn start_provider(&self, name: &str, kubernetes: &ApiServer) -> Result<()> {
         let mut manifests =
             std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../capi/rbac.yaml"))?;
         for (kind, role) in [("ClusterRole", PROVIDER), ("Role", "pontoon-capi-leader-election")] {
@@ -90,8 +90,8 @@ impl Lab {
         std::fs::write(dir.join("kubeconfig"), kubeconfig.to_string())?;
         let provider = Arc::new(Controller::new(host, command, dir, PROVIDER_ARGS.map(String::from).into()));
         provider.start().await?;
-        locked(&self.controllers).insert(name.into(), provider.clone());
-        Ok(provider)
+        locked(&self.controllers).insert(name.into(), provider);
+        Ok(())
     }
 
     /// `clusterctl generate cluster`, with this lab's values beneath the given ones. The default flavor is `""`.
