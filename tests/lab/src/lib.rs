@@ -14,6 +14,7 @@ mod kubelet;
 mod kubernetes;
 mod lab;
 pub mod machine;
+mod mirror;
 mod netns;
 mod network;
 mod node;

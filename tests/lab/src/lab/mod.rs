@@ -8,6 +8,7 @@
 //! ```
 
 mod agents;
+mod chart;
 mod controllers;
 mod management;
 mod nodes;

@@ -14,7 +14,8 @@ use serde_json::{Value, json};
 
 use super::inside;
 use super::kubeadm::Workload;
-use crate::objects::{Fields, Mirror, Object, Objects, fields, items, resource, text};
+use crate::mirror::Mirror;
+use crate::objects::{Fields, Object, Objects, fields, items, resource, text};
 use crate::{Host, Process, binary};
 
 const PROGRAM: &str = "pontoon-ccm";

@@ -4,10 +4,9 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::{Refusal, Reply, Request, USE_STORAGE};
+use super::{Reply, Request, USE_STORAGE};
 use crate::{
-    AgentInterface, Guest, Task, Version,
-    guest::main_value,
+    Guest,
     world::{Statistics, World},
 };
 
@@ -18,7 +17,8 @@ fn audited<'a>(world: &'a World, request: &'a Request) -> impl Iterator<Item = &
         .filter(|guest| world.may(&request.caller, &format!("/vms/{}", guest.vmid), "VM.Audit"))
 }
 
-fn merged(mut entry: Value, more: Value) -> Value {
+/// Adds the fields of `more` that are not null.
+pub(super) fn merged(mut entry: Value, more: Value) -> Value {
     if let (Some(entry), Value::Object(more)) = (entry.as_object_mut(), more) {
         entry.extend(more.into_iter().filter(|(_, value)| !value.is_null()));
     }
@@ -158,103 +158,4 @@ pub(super) fn vnets(world: &mut World, request: &Request) -> Reply {
 pub(super) fn zones(world: &mut World, request: &Request) -> Reply {
     let visible = world.may(&request.caller, "/sdn/zones/sdn", "SDN.Audit");
     Ok(visible.then(|| json!({"zone": "sdn", "type": "vxlan"})).into_iter().collect())
-}
-
-fn task_entry(task: &Task) -> Value {
-    let (user, token) =
-        task.user.split_once('!').map_or((task.user.as_str(), None), |(user, token)| (user, Some(token)));
-    let entry =
-        json!({"upid": task.upid, "node": task.host, "type": task.kind, "id": task.subject, "user": user});
-    merged(entry, json!({"starttime": task.started, "tokenid": token}))
-}
-
-pub(super) fn tasks(world: &mut World, request: &Request) -> Reply {
-    let auditor = world.may(&request.caller, &format!("/nodes/{}", request.host()), "Sys.Audit");
-    let source = request.get("source").unwrap_or("archive");
-    let mut tasks: Vec<_> = (world.tasks.all.iter().rev())
-        .filter(|task| task.host == request.host() && (auditor || task.user == request.caller))
-        .filter(|task| source == "all" || (source == "active") == task.exit.is_none())
-        .filter(|task| request.get("typefilter").is_none_or(|kind| kind == task.kind))
-        .filter(|task| request.get("vmid").is_none_or(|vmid| vmid == task.subject))
-        .filter(|task| task.started >= request.number("since").unwrap_or(0).into())
-        .collect();
-    tasks.sort_by_key(|task| task.exit.is_some());
-    let entries = tasks.into_iter().take(request.number("limit").unwrap_or(50) as usize).map(|task| {
-        let (status, end) =
-            (task.exit.as_deref().unwrap_or("RUNNING"), task.exit.as_ref().map(|_| task.started));
-        merged(task_entry(task), json!({"status": status, "endtime": end}))
-    });
-    Ok(entries.collect())
-}
-
-fn readable_task<'a>(world: &'a World, request: &Request) -> Result<&'a Task, Refusal> {
-    let upid = request.need("upid")?;
-    let task = world.tasks.all.iter().find(|task| task.upid == upid && task.host == request.host());
-    let task = task.ok_or_else(|| Refusal::parameter("upid", "no such task"))?;
-    if task.user != request.caller {
-        world.require(&request.caller, &format!("/nodes/{}", task.host), &["Sys.Audit"])?;
-    }
-    Ok(task)
-}
-
-pub(super) fn task_log(world: &mut World, request: &Request) -> Reply {
-    let task = readable_task(world, request)?;
-    let last = task
-        .exit
-        .as_ref()
-        .map(|exit| if exit == "OK" { "TASK OK".into() } else { format!("TASK ERROR: {exit}") });
-    if task.log.is_empty() && last.is_none() {
-        return Ok(json!([{"n": 1, "t": "no content"}]));
-    }
-    let lines = task.log.iter().chain(&last).zip(1..).skip(request.number("start").unwrap_or(0) as usize);
-    Ok(lines
-        .take(request.number("limit").unwrap_or(50) as usize)
-        .map(|(t, n)| json!({"n": n, "t": t}))
-        .collect())
-}
-
-pub(super) fn task_status(world: &mut World, request: &Request) -> Reply {
-    let task = readable_task(world, request)?;
-    let status = if task.exit.is_some() { "stopped" } else { "running" };
-    Ok(merged(task_entry(task), json!({"status": status, "exitstatus": task.exit})))
-}
-
-fn interfaces(guest: &Guest) -> Value {
-    let loopback = vec!["127.0.0.1/8".into(), "::1/128".into()];
-    let loopback = AgentInterface { name: "lo".into(), mac: "00:00:00:00:00:00".into(), addresses: loopback };
-    let first = guest.mac("net0").map(|mac| {
-        let addresses =
-            [guest.agent_addresses.clone(), vec![format!("fe80::{}/64", guest.vmid % 10_000)]].concat();
-        AgentInterface { name: "eth0".into(), mac, addresses }
-    });
-    let all = [loopback].into_iter().chain(first).chain(guest.other_interfaces.clone());
-    let entries = all.map(|AgentInterface { name, mac, addresses }| {
-        let addresses = addresses.iter().filter_map(|address| address.split_once('/')).map(|(ip, prefix)| {
-            let family = if ip.contains(':') { "ipv6" } else { "ipv4" };
-            json!({"ip-address": ip, "ip-address-type": family, "prefix": prefix.parse::<u8>().ok()})
-        });
-        json!({"name": name, "hardware-address": mac, "ip-addresses": addresses.collect::<Value>()})
-    });
-    entries.collect()
-}
-
-pub(super) fn agent_interfaces(world: &mut World, request: &Request) -> Reply {
-    let privileges: &[&str] = match world.options.version {
-        Version::V8 => &["VM.Monitor"],
-        Version::V9 => &["VM.GuestAgent.Audit", "VM.GuestAgent.Unrestricted"],
-    };
-    world.require(&request.caller, &format!("/vms/{}", request.need("vmid")?), privileges)?;
-    match request.guest(world)? {
-        guest if guest.get("agent").map(main_value) != Some("1") => {
-            Err(Refusal::new(500, "No QEMU guest agent configured"))
-        }
-        guest if !guest.running => Err(format!("VM {} is not running", guest.vmid).into()),
-        guest if !guest.agent_running => Err(Refusal::new(500, "QEMU guest agent is not running")),
-        guest => Ok(json!({ "result": interfaces(guest) })),
-    }
-}
-
-pub(super) fn container_interfaces(world: &mut World, request: &Request) -> Reply {
-    let guest = request.guest(world)?;
-    Ok(if guest.running { interfaces(guest) } else { Value::Null })
 }

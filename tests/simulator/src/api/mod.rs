@@ -4,10 +4,12 @@ mod cloning;
 mod cluster;
 mod config;
 mod download;
+mod interfaces;
 mod lifecycle;
 mod listing;
 mod permissions;
 mod storage;
+mod tasks;
 
 use std::{collections::BTreeMap, fmt};
 
@@ -156,9 +158,9 @@ const ROUTES: &[Route] = &[
     ("PUT", "/pools", Some(("/pool/{poolid}", &["Pool.Allocate"])), cluster::change_pool),
     ("GET", "/nodes", None, listing::hosts),
     ("GET", "/nodes/{node}/network", None, listing::bridges),
-    ("GET", "/nodes/{node}/tasks", None, listing::tasks),
-    ("GET", "/nodes/{node}/tasks/{upid}/status", None, listing::task_status),
-    ("GET", "/nodes/{node}/tasks/{upid}/log", None, listing::task_log),
+    ("GET", "/nodes/{node}/tasks", None, tasks::list),
+    ("GET", "/nodes/{node}/tasks/{upid}/status", None, tasks::status),
+    ("GET", "/nodes/{node}/tasks/{upid}/log", None, tasks::log),
     ("GET", "/nodes/{node}/storage", None, storage::list),
     ("GET", "/nodes/{node}/storage/{storage}/content", Some(("/storage/{storage}", USE_STORAGE)), storage::content),
     ("DELETE", "/nodes/{node}/storage/{storage}/content/{volume}", Some(("/storage/{storage}", &["Datastore.Allocate"])), storage::delete),
@@ -178,8 +180,8 @@ const ROUTES: &[Route] = &[
     ("POST", "/nodes/{node}/{kind}/{vmid}/status/start", on_guest(&["VM.PowerMgmt"]), lifecycle::start),
     ("POST", "/nodes/{node}/{kind}/{vmid}/status/stop", on_guest(&["VM.PowerMgmt"]), lifecycle::stop),
     ("POST", "/nodes/{node}/{kind}/{vmid}/status/shutdown", on_guest(&["VM.PowerMgmt"]), lifecycle::shutdown),
-    ("GET", "/nodes/{node}/qemu/{vmid}/agent/network-get-interfaces", None, listing::agent_interfaces),
-    ("GET", "/nodes/{node}/lxc/{vmid}/interfaces", on_guest(&["VM.Audit"]), listing::container_interfaces),
+    ("GET", "/nodes/{node}/qemu/{vmid}/agent/network-get-interfaces", None, interfaces::of_vm),
+    ("GET", "/nodes/{node}/lxc/{vmid}/interfaces", on_guest(&["VM.Audit"]), interfaces::of_container),
 ];
 
 /// The parameters in a path that fits the route.

@@ -22,7 +22,8 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use crate::background::Background;
-use crate::objects::{Fields, Mirror, Object, Objects, is_status, items, text};
+use crate::mirror::Mirror;
+use crate::objects::{Fields, Object, Objects, is_status, items, text};
 use crate::vm::ApiServers;
 use crate::{ApiServer, Host};
 
