@@ -1,11 +1,13 @@
 //! Assertions about what happens in time.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use futures::FutureExt;
-use pontoon_lab::{Backoff, PATIENCE};
+use pontoon_lab::{Backoff, Lab, PATIENCE};
 
 /// Repeats `check` until it succeeds, and gives its value. Panics with its last error if it never does.
 pub async fn wait_for<T>(what: &str, check: impl AsyncFnMut() -> Result<T>) -> T {
@@ -22,6 +24,19 @@ pub async fn wait_within<T>(what: &str, limit: Duration, mut check: impl AsyncFn
             Err(error) => backoff.pause(what, error).await.unwrap_or_else(|error| panic!("{error:#}")),
         }
     }
+}
+
+/// Waits until exactly these nodes, in order of their names, answer a run of the client's new connections.
+pub async fn served_by(lab: &Lab, to: SocketAddr, nodes: &[&str]) {
+    wait_for(&format!("{nodes:?} to serve {to}"), async || {
+        let mut answered = BTreeSet::new();
+        for _ in 0..6 {
+            answered.insert(lab.client().get(to).await?.node);
+        }
+        ensure!(answered.iter().eq(nodes), "{answered:?} answered");
+        Ok(())
+    })
+    .await;
 }
 
 /// Repeats `check` throughout `period`, and once more after it. Panics as soon as it fails.

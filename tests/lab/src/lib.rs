@@ -39,14 +39,17 @@ pub use host::Host;
 pub use kubelet::BUSYBOX_IMAGE;
 pub use kubernetes::ApiServer;
 pub use lab::{Lab, Options};
+pub use netns::on_own_thread;
 pub use nix::sys::signal::Signal;
 pub use node::Node;
+pub use objects::resource;
 pub use plan::Layout;
 pub use responder::{KUBE_PROXY_PORT, KubeProxy};
+pub use settings::merge;
 pub use traffic::{Answer, Connection};
 pub use wait::{Backoff, PATIENCE, retry, retry_within};
 
 /// One test's panic must not fail the others that share its lab.
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -9,13 +9,17 @@ use crate::settings::merge;
 
 pub type Object = DynamicObject;
 
+/// A kind that is not named here is taken to be in the core group.
 pub fn resource(kind: &str) -> ApiResource {
     let (group, version) = match kind {
         "Cluster" | "Machine" | "MachineDeployment" | "MachineHealthCheck" => ("cluster.x-k8s.io", "v1beta2"),
         "ClusterResourceSet" | "ClusterResourceSetBinding" => ("addons.cluster.x-k8s.io", "v1beta2"),
         "KubeadmConfig" | "KubeadmConfigTemplate" => ("bootstrap.cluster.x-k8s.io", "v1beta2"),
         "KubeadmControlPlane" => ("controlplane.cluster.x-k8s.io", "v1beta2"),
-        "PVECluster" | "PVEMachine" | "PVEMachineTemplate" => ("infrastructure.cluster.x-k8s.io", "v1alpha1"),
+        "IPAddress" | "IPAddressClaim" => ("ipam.cluster.x-k8s.io", "v1beta2"),
+        "PVECluster" | "PVEClusterTemplate" | "PVEMachine" | "PVEMachineTemplate" => {
+            ("infrastructure.cluster.x-k8s.io", "v1alpha1")
+        }
         "Deployment" => ("apps", "v1"),
         _ => ("", "v1"),
     };

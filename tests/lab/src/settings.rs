@@ -8,7 +8,7 @@ use serde_json::Value;
 pub struct Settings(pub PathBuf);
 
 impl Settings {
-    /// Applies a JSON merge patch (RFC 7386): objects merge, `null` removes, all else replaces.
+    /// Applies a JSON merge patch.
     pub fn patch(&self, patch: &Value) -> Result<()> {
         let mut settings = if self.0.exists() { self.read()? } else { Value::Null };
         merge(&mut settings, patch);
@@ -23,6 +23,7 @@ impl Settings {
     }
 }
 
+/// Applies a JSON merge patch (RFC 7386): objects merge, `null` removes, all else replaces.
 pub fn merge(target: &mut Value, patch: &Value) {
     let Value::Object(changes) = patch else {
         *target = patch.clone();

@@ -1,22 +1,9 @@
 //! The one API server that all tests share.
 
-use kube::api::{ApiResource, GroupVersionKind};
 use pontoon_lab::ApiServer;
 use tokio::sync::OnceCell;
 
 pub const MANAGER: &str = "manager";
-const OURS: [&str; 4] = ["PVECluster", "PVEClusterTemplate", "PVEMachine", "PVEMachineTemplate"];
-
-pub fn resource(kind: &str) -> ApiResource {
-    let (group, version) = match kind {
-        "Cluster" | "Machine" => ("cluster.x-k8s.io", "v1beta2"),
-        "IPAddressClaim" | "IPAddress" => ("ipam.cluster.x-k8s.io", "v1beta2"),
-        "ClusterResourceSet" | "ClusterResourceSetBinding" => ("addons.cluster.x-k8s.io", "v1beta2"),
-        _ if OURS.contains(&kind) => ("infrastructure.cluster.x-k8s.io", "v1alpha1"),
-        _ => ("", "v1"),
-    };
-    ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind))
-}
 
 pub async fn server() -> &'static ApiServer {
     static SERVER: OnceCell<ApiServer> = OnceCell::const_new();

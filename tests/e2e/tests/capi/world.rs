@@ -9,11 +9,12 @@ use kube::api::{DeleteParams, DynamicObject, ListParams, Patch, PatchParams, Pos
 use kube::{Api, Client};
 use pontoon_capi::Settings;
 use pontoon_e2e::wait_for;
+use pontoon_lab::{merge, resource};
 use pontoon_simulator::{Grant, Guest, GuestSpec, Options, Simulator, Task, Token, privileges};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
-use crate::server::{manager_client, resource, server};
+use crate::server::{manager_client, server};
 
 pub const TEMPLATE: u32 = 9000;
 pub const CLUSTER: &str = "prod";
@@ -52,13 +53,7 @@ pub fn template() -> GuestSpec {
 
 /// A JSON merge patch.
 pub fn merged(mut base: Value, patch: Value) -> Value {
-    let (Some(fields), Value::Object(changes)) = (base.as_object_mut(), &patch) else { return patch };
-    for (key, change) in changes {
-        let old = fields.remove(key).unwrap_or_default();
-        if !change.is_null() {
-            fields.insert(key.clone(), merged(old, change.clone()));
-        }
-    }
+    merge(&mut base, &patch);
     base
 }
 

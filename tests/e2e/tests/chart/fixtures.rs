@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use pontoon_e2e::{Services, wait_for};
+use pontoon_e2e::{Services, in_checkout, wait_for};
 use pontoon_lab::{Answer, BUSYBOX_IMAGE, Lab, Options};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
@@ -28,7 +28,7 @@ wait
 "#;
 
 pub fn chart() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../chart")
+    in_checkout("chart")
 }
 
 /// Two nodes that the chart's own pods have initialised. All tests share it.

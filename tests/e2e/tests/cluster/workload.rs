@@ -7,24 +7,17 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use base64::prelude::*;
 use k8s_openapi::api::core::v1::{Node, Secret};
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, Patch};
+use kube::api::{DynamicObject, ListParams, Patch};
 use kube::{Api, ResourceExt};
 use pontoon_e2e::{Services, ipvs_table, wait_for, wait_within};
-use pontoon_lab::{Lab, Management, PATIENCE, plan};
+use pontoon_lab::{Lab, Management, PATIENCE, plan, resource};
 use serde_json::{Value, json};
 
 const CONTROL_PLANE: &str = "cluster.x-k8s.io/control-plane";
 
-/// The kinds that the story touches, in the namespace `default`.
+/// In the namespace `default`.
 pub fn api(management: &Management, kind: &str) -> Api<DynamicObject> {
-    let (group, version) = match kind {
-        "PVECluster" | "PVEMachine" => ("infrastructure.cluster.x-k8s.io", "v1alpha1"),
-        "KubeadmControlPlane" => ("controlplane.cluster.x-k8s.io", "v1beta2"),
-        "Secret" => ("", "v1"),
-        _ => ("cluster.x-k8s.io", "v1beta2"),
-    };
-    let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
-    Api::namespaced_with(management.kubernetes().client(), "default", &resource)
+    Api::namespaced_with(management.kubernetes().client(), "default", &resource(kind))
 }
 
 pub async fn set_spec(management: &Management, kind: &str, name: &str, spec: Value) -> Result<()> {

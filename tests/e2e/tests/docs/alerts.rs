@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use pontoon_e2e::read;
 use regex::Regex;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::exported::{self, Sample};
-use crate::manual::{assert_none, read};
+use crate::manual::assert_none;
 use crate::promtool::{self, expectation};
 
 /// The values of each series.

@@ -1,9 +1,9 @@
 //! The dashboard's queries, run on what the programs export.
 
+use pontoon_e2e::read;
 use regex::Regex;
 use serde_json::{Value, json};
 
-use crate::manual::read;
 use crate::{exported, promtool};
 
 pub const DASHBOARD: &str = "chart/monitoring/dashboard.json";

@@ -2,10 +2,11 @@
 
 use std::process::Command;
 
+use pontoon_e2e::read;
 use serde_json::Value;
 
 use crate::help::{HELP, PROGRAMS};
-use crate::manual::{PAGES, assert_none, read, root};
+use crate::manual::{PAGES, assert_none, root};
 
 /// The words of each simple command in a piece of shell.
 fn commands(code: &str) -> Vec<Vec<String>> {

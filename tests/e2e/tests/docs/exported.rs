@@ -6,14 +6,14 @@ use std::panic::AssertUnwindSafe;
 
 use anyhow::{Result, ensure};
 use futures::FutureExt;
-use pontoon_e2e::{Services, wait_for};
+use pontoon_e2e::{Services, read, wait_for};
 use pontoon_lab::{Lab, Options};
 use pontoon_simulator::{Fault, Grant};
 use regex::Regex;
 use serde_json::json;
 use tokio::sync::OnceCell;
 
-use crate::manual::{files, read};
+use crate::manual::files;
 
 const AGENT_PORT: u16 = 9100;
 const CCM_TOKEN: &str = "kubernetes@pve!ccm";

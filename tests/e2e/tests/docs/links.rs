@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use pontoon_e2e::read;
 use regex::Regex;
 
-use crate::manual::{PAGES, Page, assert_none, files, read, root};
+use crate::manual::{PAGES, Page, assert_none, files, root};
 
 /// The file that a link names, by its path in the checkout.
 fn target(page: &Page, link: &str) -> Option<PathBuf> {

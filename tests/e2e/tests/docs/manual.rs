@@ -2,19 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::LazyLock;
 
+use pontoon_e2e::{in_checkout, read};
 use pulldown_cmark::{Event, Options, Parser, Tag, TagEnd};
 
 pub fn root() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize().unwrap()
-}
-
-/// Reads a file by its path in the checkout.
-pub fn read(path: impl AsRef<Path>) -> String {
-    let path = root().join(path);
-    fs::read_to_string(&path).unwrap_or_else(|error| panic!("cannot read {}: {error}", path.display()))
+    in_checkout("").canonicalize().unwrap()
 }
 
 /// Every file under `folder` with this extension, by its path in the checkout. What is built is left out.

@@ -3,8 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use pontoon_e2e::wait_for;
+use anyhow::Result;
+use pontoon_e2e::served_by;
 use pontoon_lab::{Lab, Options};
 use pontoon_proto::client::{Group, Pems};
 use pontoon_proto::v1;
@@ -62,15 +62,7 @@ impl Agent {
 
     /// Waits until new connections reach exactly these nodes.
     pub async fn balances(&self, vip: IpAddr, nodes: &[&str]) {
-        wait_for(&format!("{vip} to be served by {nodes:?}"), async || {
-            let mut answered = std::collections::BTreeSet::new();
-            for _ in 0..6 {
-                answered.insert(self.lab.client().get((vip, PORT)).await?.node);
-            }
-            ensure!(answered.iter().eq(nodes), "{answered:?} answered");
-            Ok(())
-        })
-        .await;
+        served_by(&self.lab, (vip, PORT).into(), nodes).await;
     }
 }
 

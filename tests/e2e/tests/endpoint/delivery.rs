@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use jiff::Timestamp;
-use pontoon_e2e::{holds_for, wait_for};
+use pontoon_e2e::{holds_for, in_checkout, read, wait_for};
 use pontoon_proto::client::Pems;
 use pontoon_proto::v1;
 use serde_json::{Value, json};
@@ -67,17 +67,10 @@ async fn binding(world: &World, applied_at: Timestamp) -> Value {
 
 #[test]
 fn the_committed_manifests_are_the_charts() {
-    let (root, rendered) =
-        (concat!(env!("CARGO_MANIFEST_DIR"), "/../.."), tempfile::NamedTempFile::new().unwrap());
-    assert!(
-        Command::new(format!("{root}/scripts/lib/render-ccm"))
-            .arg(rendered.path())
-            .status()
-            .unwrap()
-            .success()
-    );
-    let committed = std::fs::read(format!("{root}/capi/ccm/manifests.yaml")).unwrap();
-    assert!(committed == std::fs::read(rendered.path()).unwrap(), "run scripts/lib/render-ccm");
+    let rendered = tempfile::NamedTempFile::new().unwrap();
+    let status = Command::new(in_checkout("scripts/lib/render-ccm")).arg(rendered.path()).status();
+    assert!(status.unwrap().success());
+    assert!(read("capi/ccm/manifests.yaml") == read(rendered.path()), "run scripts/lib/render-ccm");
 }
 
 #[tokio::test]

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use pontoon_e2e::in_checkout;
 use serde_json::json;
 
 use crate::stand_ins::Pve;
@@ -96,7 +97,7 @@ fn what_is_wrong_is_named_and_the_next_boot_goes_on() {
 fn it_takes_over_from_the_predecessor_without_the_internet() {
     let pve = hooked();
     let container = pve.container(1100);
-    let old = crate::stand_ins::machine::files_under(&checkout().join("lbagent/fixtures/predecessor"));
+    let old = crate::stand_ins::machine::files_under(&in_checkout("lbagent/fixtures/predecessor"));
     let place = |name: &std::path::Path| match name.to_str().unwrap() {
         "/ca-key.pem" => "/var/lib/lbmanagerca/ca-key.pem".to_owned(),
         name => format!("/etc/lbmanager{name}"),

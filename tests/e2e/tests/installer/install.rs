@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
+use pontoon_e2e::in_checkout;
 use serde_json::{Value, json};
 
 use crate::stand_ins::Pve;
@@ -147,7 +148,7 @@ fn check_what_kubernetes_gets(pve: &Pve) {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, pve.output("helm-values.yaml")).unwrap();
     let mut helm = Command::new("helm");
-    helm.args(["template", "proxmox-ccm", "--kube-version=1.34.0"]).arg(checkout().join("chart"));
+    helm.args(["template", "proxmox-ccm", "--kube-version=1.34.0"]).arg(in_checkout("chart"));
     let output = helm.arg("--values").arg(file.path()).output().expect("helm must be on the PATH");
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let objects: Vec<Value> = serde_saphyr::from_multiple(str::from_utf8(&output.stdout).unwrap()).unwrap();
@@ -258,7 +259,7 @@ fn a_custom_certificate_needs_its_names_and_it_runs_from_a_checkout() {
     host.write("/etc/pve/nodes/pve1/pveproxy-ssl.pem", "from ACME");
     pve.refuses(ONE, &["pve1 has a custom or ACME certificate", "--proxmox-url"]);
 
-    let scripts = crate::stand_ins::machine::files_under(&checkout().join("scripts"));
+    let scripts = crate::stand_ins::machine::files_under(&in_checkout("scripts"));
     scripts
         .iter()
         .for_each(|(path, (_, content))| host.write(&format!("/root/scripts{}", path.display()), content));

@@ -1,11 +1,18 @@
 //! The commands of docs/install.md that are typed on a Proxmox host.
 
+use pontoon_e2e::read;
+
 use crate::hookscript::make_container;
 use crate::support::*;
 
+/// With continued lines joined.
+fn page() -> String {
+    read("docs/install.md").replace("\\\n", "")
+}
+
 /// The lines of one section's examples that have the host's prompt.
 fn commands(heading: &str) -> Vec<String> {
-    let page = std::fs::read_to_string(checkout().join("docs/install.md")).unwrap().replace("\\\n", "");
+    let page = page();
     let section = page.split("\n## ").find(|section| section.starts_with(heading)).expect(heading);
     let found: Vec<_> =
         section.lines().filter_map(|line| line.strip_prefix("pve1# ")).map(Into::into).collect();
@@ -15,7 +22,7 @@ fn commands(heading: &str) -> Vec<String> {
 
 #[test]
 fn every_command_for_the_host_works() {
-    let page = std::fs::read_to_string(checkout().join("docs/install.md")).unwrap().replace("\\\n", "");
+    let page = page();
     let mut run = 0;
     for sections in [
         &["Set up", "Try it", "A second cluster", "Later runs", "Remove"][..],

@@ -1,10 +1,10 @@
 //! The release files, and what the tests ask of every run.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, LazyLock};
 
+use pontoon_e2e::in_checkout;
 use serde_json::Value;
 
 use crate::stand_ins::api::{Guest, Params, params};
@@ -18,10 +18,6 @@ pub const PAIR: &str = "--management 192.0.2.11,192.0.2.12";
 pub const SECOND: &str = "--name staging --no-probe --egress 192.0.2.30 --management 192.0.2.31 \
                           --range 192.0.2.150-192.0.2.199 --subnet 203.0.113.0/24";
 pub const RECORD: &str = "/etc/pve/priv/pontoon/k8s.json";
-
-pub fn checkout() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
-}
 
 /// What `scripts/package` would leave in dist/, with an empty package. Stand-ins take the place of its programs.
 pub fn dist(version: &str) -> Files {
@@ -37,8 +33,13 @@ pub fn dist(version: &str) -> Files {
         cd dist && sha256sum -- * >../sums && mv ../sums SHA256SUMS"#;
     let folder = tempfile::tempdir().unwrap();
     let mut build = Command::new("sh");
-    let output =
-        build.args(["-ec", SCRIPT, "sh"]).arg(checkout()).arg(version).current_dir(&folder).output().unwrap();
+    let output = build
+        .args(["-ec", SCRIPT, "sh"])
+        .arg(in_checkout(""))
+        .arg(version)
+        .current_dir(&folder)
+        .output()
+        .unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     machine::files_under(&folder.path().join("dist"))
 }

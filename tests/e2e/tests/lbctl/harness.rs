@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use futures::channel::mpsc;
 use futures::stream::{BoxStream, StreamExt};
-use pontoon_e2e::wait_for;
+use pontoon_e2e::{served_by, wait_for};
 use pontoon_lab::{Command, Lab, Options, Output};
 use pontoon_proto::client::{Credentials, Group};
 use pontoon_proto::v1::{self, own_reply, own_request};
@@ -147,16 +147,7 @@ impl<'a> Lbctl<'a> {
 
     /// Waits until exactly these nodes answer a run of new connections.
     pub async fn expect_nodes(&self, to: impl Into<SocketAddr>, expected: &[&str]) {
-        let to = to.into();
-        wait_for(&format!("{expected:?} to serve {to}"), async || {
-            let mut nodes = BTreeSet::new();
-            for _ in 0..6 {
-                nodes.insert(self.lab.client().get(to).await?.node);
-            }
-            ensure!(nodes.iter().eq(expected), "{nodes:?} answered");
-            Ok(())
-        })
-        .await;
+        served_by(self.lab, to.into(), expected).await;
     }
 
     /// The agents as a controller in the test's own process reaches them.

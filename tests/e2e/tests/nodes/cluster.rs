@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::ensure;
-use pontoon_e2e::wait_for;
+use pontoon_e2e::{CheckedSimulator, wait_for};
 use pontoon_lab::{ApiServer, Process, binary};
 use pontoon_simulator::{Grant, Guest, GuestSpec, Options, Simulator, Token, privileges};
 use serde_json::{Value, json};
@@ -33,7 +33,7 @@ pub struct Cluster {
     pub kubernetes: &'static ApiServer,
     pub view: View,
     /// The region `east`.
-    pub pve: Simulator,
+    pub pve: CheckedSimulator,
     pub token: Token,
     client: kube::Client,
 }
@@ -50,13 +50,7 @@ impl Cluster {
         let (pve, token) = proxmox(options).await;
         let cluster =
             Self { view: View::open(client.clone(), &name).await, name, kubernetes, pve, token, client };
-        let kubeconfig = json!({
-            "current-context": "test",
-            "clusters": [{"name": "test", "cluster": {"server": format!("http://{}", cluster.view.address)}}],
-            "users": [{"name": "test", "user": {}}],
-            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
-        });
-        cluster.write("kubeconfig", kubeconfig);
+        cluster.write("kubeconfig", cluster.view.proxy.kubeconfig());
         cluster.configure(json!({"clusters": [cluster.east()]}));
         cluster
     }
@@ -156,7 +150,6 @@ impl Drop for Cluster {
         if std::thread::panicking() {
             return;
         }
-        assert_eq!(self.pve.schema_violations(), [""; 0]);
         for call in self.pve.calls() {
             // `/cluster/ha/groups` answers 500 on Proxmox 9.
             assert!(!call.path.starts_with("/cluster/ha"), "the CCM depends on {}", call.path);
@@ -166,8 +159,8 @@ impl Drop for Cluster {
 }
 
 /// A Proxmox cluster, and a token with no more than the manual asks for.
-pub async fn proxmox(options: Options) -> (Simulator, Token) {
-    let pve = Simulator::start(options).await.unwrap();
+pub async fn proxmox(options: Options) -> (CheckedSimulator, Token) {
+    let pve = CheckedSimulator::start(options).await;
     let token = pve.add_token(TOKEN, &[Grant::new("/", privileges::ccm(pve.version()))]);
     (pve, token)
 }

@@ -6,15 +6,15 @@ mod registry;
 
 use std::path::Path;
 
+use pontoon_e2e::in_checkout;
 use pontoon_lab::{Command, Host, binary};
 
-const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const DEB: &str = concat!("pontoon-agent_", env!("CARGO_PKG_VERSION"), "_amd64.deb");
 
 /// `scripts/package`, on the programs that `scripts/test` has linked statically.
 fn package(host: &Host, out: &Path) -> Command {
-    let command = host.command(format!("{ROOT}/scripts/package"));
+    let command = host.command(in_checkout("scripts/package"));
     command.arg("--profile=dev").arg("--binaries").arg(binary("")).arg("--out").arg(out)
 }
 

@@ -17,17 +17,13 @@ async fn with_template() -> Proxmox {
     pve
 }
 
-fn volume_ids(pve: &Proxmox) -> Vec<String> {
-    pve.volumes().into_iter().map(|volume| volume.id).collect()
-}
-
 #[tokio::test]
 async fn a_vm_is_cloned_moved_configured_started_and_destroyed_without_a_trace() {
     for version in VERSIONS {
         let pve = Proxmox::of(version).await;
         let template =
             pve.add_guest(GuestSpec::template(9000, "template").set("ide2", "local-lvm:cloudinit"));
-        let (client, before, worker) = (&pve.client, volume_ids(&pve), vm("pve2", 100));
+        let (client, before, worker) = (&pve.client, pve.volume_ids(), vm("pve2", 100));
         for _ in 0..2 {
             client.create_pool("k8s", "ours").await.unwrap();
         }
@@ -79,7 +75,7 @@ async fn a_vm_is_cloned_moved_configured_started_and_destroyed_without_a_trace()
         for _ in 0..2 {
             pve.succeeds(client.delete_volume("pve2", &iso).await).await;
         }
-        assert_eq!((volume_ids(&pve), pve.guests().len()), (before, 1));
+        assert_eq!((pve.volume_ids(), pve.guests().len()), (before, 1));
     }
 }
 

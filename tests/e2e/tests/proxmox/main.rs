@@ -11,6 +11,7 @@ mod server;
 
 use std::{net::TcpListener, ops::Deref, time::Duration};
 
+use pontoon_e2e::CheckedSimulator;
 use pontoon_proxmox::{
     Client, Credentials, Error, ErrorKind, GuestRef, Settings, Source, TaskStatus, Tls, Upid, VmId,
 };
@@ -21,7 +22,7 @@ const VERSIONS: [Version; 2] = [Version::V8, Version::V9];
 
 /// A simulator, and a client whose token has the provider's privileges.
 struct Proxmox {
-    simulator: Simulator,
+    simulator: CheckedSimulator,
     token: Token,
     client: Client,
 }
@@ -36,7 +37,7 @@ impl Proxmox {
     }
 
     async fn with(options: Options) -> Self {
-        let simulator = Simulator::start(options).await.unwrap();
+        let simulator = CheckedSimulator::start(options).await;
         let token = simulator.add_token(TOKEN, &[Grant::new("/", privileges::provider(simulator.version()))]);
         let client = Client::new(settings(&simulator, &token)).unwrap();
         Self { simulator, token, client }
@@ -73,18 +74,10 @@ impl Proxmox {
 }
 
 impl Deref for Proxmox {
-    type Target = Simulator;
+    type Target = CheckedSimulator;
 
-    fn deref(&self) -> &Simulator {
+    fn deref(&self) -> &CheckedSimulator {
         &self.simulator
-    }
-}
-
-impl Drop for Proxmox {
-    fn drop(&mut self) {
-        if !std::thread::panicking() {
-            assert_eq!(self.schema_violations(), [""; 0]);
-        }
     }
 }
 

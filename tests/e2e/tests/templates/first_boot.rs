@@ -2,9 +2,10 @@
 
 use std::process::Command;
 
+use pontoon_e2e::{in_checkout, read};
 use serde_json::{Value, json};
 
-use crate::support::{SSH_KEYS, VERSION, flavors, in_checkout, items, objects, of_kind, read, text, the};
+use crate::support::{SSH_KEYS, VERSION, flavors, items, objects, of_kind, text, the};
 
 const PROVIDER_ID: &str = "proxmox://0b1f6a52-3c4d-4e5f-8a9b-7c6d5e4f3a2b";
 
@@ -187,7 +188,7 @@ fn scripts_reach_each_machine_as_shellcheck_saw_them_and_with_nothing_for_jinja(
             for (path, file) in paths.iter().zip(items(&spec["files"])) {
                 let source = path.replace("/opt/pontoon", "capi/templates/source/scripts") + ".sh";
                 let content = text(&file["content"]);
-                assert_eq!(content, read(in_checkout(&source)), "{flavor}");
+                assert_eq!(content, read(&source), "{flavor}");
                 assert!(!["{{", "{%", "{#"].iter().any(|mark| content.contains(mark)), "{source}");
             }
             let commands =

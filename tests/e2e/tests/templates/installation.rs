@@ -4,15 +4,13 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use anyhow::ensure;
-use pontoon_e2e::wait_for;
+use pontoon_e2e::{in_checkout, read, wait_for};
 use pontoon_lab::{ApiServer, Signal, binary, clusterctl};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::server::{dry_run, server};
-use crate::support::{
-    assert_succeeded, code, documents, in_checkout, items, of_kind, read, table, text, the, yaml_files,
-};
+use crate::support::{assert_succeeded, code, documents, items, of_kind, table, text, the, yaml_files};
 
 const MANUAL: &str = include_str!("../../../../docs/provider-install.md");
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -61,7 +59,7 @@ fn checkout_with(file: &str, from: &str, to: &str) -> TempDir {
     let mut cp = Command::new("cp");
     cp.current_dir(in_checkout("")).args(["-a", "--parents"]).args(needed.split(' ')).arg(copy.path());
     assert_succeeded(&cp.output().unwrap());
-    let (path, before) = (copy.path().join(file), read(in_checkout(file)));
+    let (path, before) = (copy.path().join(file), read(file));
     assert!(before.contains(from));
     std::fs::write(path, before.replacen(from, to, 1)).unwrap();
     copy
@@ -77,7 +75,7 @@ fn the_repository_meets_clusterctls_contract_and_names_the_registry() {
     let mut expected = yaml_files(&in_checkout("capi/templates"));
     expected.extend(["infrastructure-components.yaml".into(), "metadata.yaml".into()]);
     assert_eq!(yaml_files(&release.repository()), expected);
-    let chart = documents(&read(in_checkout("capi/chart/Chart.yaml"))).remove(0);
+    let chart = documents(&read("capi/chart/Chart.yaml")).remove(0);
     assert_eq!([&chart["version"], &chart["appVersion"]], [VERSION; 2]);
     assert_eq!(std::fs::read(release.chart()).unwrap(), std::fs::read(Release::new().chart()).unwrap());
 
@@ -93,7 +91,7 @@ fn the_repository_meets_clusterctls_contract_and_names_the_registry() {
     assert_eq!(manager(&objects)["args"][0], format!("--ccm-image={REGISTRY}/pontoon-ccm:{VERSION}"));
 
     for (file, field) in [("capi/crds.yaml", "spec"), ("capi/rbac.yaml", "rules")] {
-        for source in documents(&read(in_checkout(file))) {
+        for source in documents(&read(file)) {
             let same_kind = of_kind(&objects, text(&source["kind"]));
             let copy = same_kind.iter().find(|copy| copy["metadata"]["name"] == source["metadata"]["name"]);
             assert_eq!(copy.unwrap()[field], source[field]);
@@ -134,7 +132,7 @@ async fn the_components_the_chart_and_both_operators_files_pass_a_strict_dry_run
         let file = documents(&read(release.0.path().join(file)));
         let (map, spec) = (the(&file, "ConfigMap"), &the(&file, kind)["spec"]);
         assert_eq!(documents(text(&map["data"]["components"])), documents(&release.components()));
-        assert_eq!(map["data"]["metadata"], read(in_checkout("capi/metadata.yaml")));
+        assert_eq!(map["data"]["metadata"], read("capi/metadata.yaml"));
         let mut labels = spec["fetchConfig"]["selector"]["matchLabels"].clone();
         labels["provider.cluster.x-k8s.io/version"] = spec["version"].clone();
         assert_eq!((&map["metadata"]["labels"], text(&spec["version"])), (&labels, &*format!("v{VERSION}")));

@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use pontoon_e2e::{in_checkout, read};
 use pontoon_lab::clusterctl;
 use serde_json::{Value, json};
 
 use crate::server::{dry_run, server};
 use crate::support::{
-    MANUAL, assert_succeeded, code, documents, flavors, in_checkout, items, objects, of_kind, read, script,
-    table, template, text, the, yaml_files,
+    MANUAL, assert_succeeded, code, documents, flavors, items, objects, of_kind, script, table, template,
+    text, the, yaml_files,
 };
 
 /// A value other than the default for each optional variable.
@@ -48,7 +49,7 @@ const OPTIONAL: [(&str, &str); 31] = [
 
 #[test]
 fn the_class_is_the_same_through_clusterctl_and_kubectl() {
-    let class = read(in_checkout("capi/templates/clusterclass-pontoon.yaml"));
+    let class = read("capi/templates/clusterclass-pontoon.yaml");
     assert_eq!(clusterctl::substitute(&class, &[]).unwrap(), class);
 }
 
@@ -90,7 +91,7 @@ fn the_manual_gives_exactly_the_variables_and_defaults_of_each_flavor() {
         assert_eq!(clusterctl::variables(&template(flavor)).unwrap(), documented, "{flavor}");
     }
     assert!(rows.iter().all(|row| row[2] == "all" || flavors().contains(&row[2].trim_start_matches("not "))));
-    let class = read(in_checkout("capi/templates/clusterclass-pontoon.yaml"));
+    let class = read("capi/templates/clusterclass-pontoon.yaml");
     assert_eq!(clusterctl::variables(&class).unwrap(), BTreeMap::new());
 }
 

@@ -1,8 +1,9 @@
 //! The templates as the manual fills them in, and the manual's tables.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Output};
 
+use pontoon_e2e::{in_checkout, read};
 use pontoon_lab::clusterctl;
 use serde_json::Value;
 
@@ -10,15 +11,6 @@ pub const MANUAL: &str = include_str!("../../../../docs/cluster-templates.md");
 pub const VERSION: &str = "v1.34.3";
 pub const SSH_KEYS: [&str; 2] =
     ["ssh-ed25519 AAAAC3NzaC1lZDI1NTE5 one@example.com", "ssh-rsa AAAAB3Nz+/== two"];
-
-pub fn in_checkout(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
-}
-
-pub fn read(path: impl AsRef<Path>) -> String {
-    let path = path.as_ref();
-    std::fs::read_to_string(path).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
-}
 
 /// The names of the YAML files in a folder, in order.
 pub fn yaml_files(folder: &Path) -> Vec<String> {
@@ -89,7 +81,7 @@ pub fn objects(flavor: &str, more: &[(&str, &str)]) -> Vec<Value> {
     ];
     let mut text = template(flavor);
     if flavor == "clusterclass" {
-        text = format!("{text}---\n{}", read(in_checkout("capi/templates/clusterclass-pontoon.yaml")));
+        text = format!("{text}---\n{}", read("capi/templates/clusterclass-pontoon.yaml"));
     }
     documents(&clusterctl::substitute(&text, &[&required, more].concat()).unwrap())
 }

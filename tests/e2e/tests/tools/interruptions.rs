@@ -8,7 +8,7 @@ use pontoon_simulator::{Fault, GuestSpec, Options, Phase, Simulator, TaskFault, 
 use tokio::sync::Notify;
 
 use crate::support::Proxmox;
-use crate::template::{command, create, start, volume_ids};
+use crate::template::{command, create, start};
 
 /// Each call that changes something, and its task.
 const WRITES: [(&str, &str, &str); 4] = [
@@ -23,7 +23,7 @@ fn assert_only_the_template(pve: &Proxmox, case: &str) {
     pve.settle();
     let guests: Vec<_> = pve.guests().iter().map(|guest| (guest.vmid, guest.is_template())).collect();
     assert_eq!(guests, [(9000, true)], "{case}");
-    assert_eq!(volume_ids(pve), ["local-lvm:base-9000-disk-0"], "{case}");
+    assert_eq!(pve.volume_ids(), ["local-lvm:base-9000-disk-0"], "{case}");
 }
 
 async fn kill_after(pve: &Proxmox, method: &'static str, ending: &'static str) {

@@ -4,6 +4,7 @@ use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
+use pontoon_e2e::CheckedSimulator;
 use pontoon_lab::binary;
 use pontoon_simulator::{Grant, Options, Simulator, Token, privileges};
 use serde_json::{Value, json};
@@ -13,31 +14,23 @@ use tokio::process::Command;
 pub const TOKEN: &str = "pontoon@pve!test";
 
 pub struct Proxmox {
-    simulator: Simulator,
+    simulator: CheckedSimulator,
     pub token: Token,
     dir: TempDir,
 }
 
 impl Deref for Proxmox {
-    type Target = Simulator;
+    type Target = CheckedSimulator;
 
-    fn deref(&self) -> &Simulator {
+    fn deref(&self) -> &CheckedSimulator {
         &self.simulator
-    }
-}
-
-impl Drop for Proxmox {
-    fn drop(&mut self) {
-        if !std::thread::panicking() {
-            assert_eq!(self.schema_violations(), [""; 0]);
-        }
     }
 }
 
 impl Proxmox {
     /// The token has these privileges on `/`.
     pub async fn start(options: Options, privileges: &[&str]) -> Self {
-        let simulator = Simulator::start(options).await.unwrap();
+        let simulator = CheckedSimulator::start(options).await;
         let grants = Some(Grant::new("/", privileges)).filter(|_| !privileges.is_empty());
         let token = simulator.add_token(TOKEN, grants.as_slice());
         Self { simulator, token, dir: TempDir::new().unwrap() }

@@ -36,10 +36,6 @@ pub async fn create(pve: &Proxmox, line: &str) -> Output {
     output
 }
 
-pub fn volume_ids(pve: &Proxmox) -> Vec<String> {
-    pve.volumes().into_iter().map(|volume| volume.id).collect()
-}
-
 fn places(pve: &Proxmox) -> Vec<(String, u32)> {
     pve.guests().into_iter().filter(Guest::is_template).map(|guest| (guest.host, guest.vmid)).collect()
 }
@@ -67,7 +63,7 @@ async fn an_image_becomes_a_template_on_8_and_9_and_a_second_run_writes_nothing(
             ]
         );
         assert!(template.get("net0").unwrap().ends_with("bridge=k8s,mtu=1"));
-        assert_eq!(volume_ids(&pve), ["local-lvm:base-9000-disk-0"]);
+        assert_eq!(pve.volume_ids(), ["local-lvm:base-9000-disk-0"]);
 
         pve.take_calls();
         let again = create(&pve, &line).await.succeeded();

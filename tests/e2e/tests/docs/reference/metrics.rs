@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use pontoon_e2e::read;
 use regex::Regex;
 
 use crate::dashboard::DASHBOARD;
-use crate::manual::{PAGES, assert_none, read};
+use crate::manual::{PAGES, assert_none};
 use crate::{alerts, exported, promtool};
 
 const INTRODUCTION: &str = "# Metrics and alerts\n\n[Monitoring](../monitoring.md) tells how to collect them. \

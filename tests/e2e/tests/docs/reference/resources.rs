@@ -1,8 +1,7 @@
 //! The fields of the Cluster API resources, from their CustomResourceDefinitions.
 
+use pontoon_e2e::read;
 use serde_json::Value;
-
-use crate::manual::read;
 
 const INTRODUCTION: &str = "# Cluster API resources\n\n\
     The kinds are in `infrastructure.cluster.x-k8s.io/v1alpha1`. As in Proxmox, \"node\" in a field's name means a \

@@ -1,9 +1,8 @@
 //! The charts' values, from the comment above each.
 
+use pontoon_e2e::read;
 use regex::Regex;
 use serde_json::Value;
-
-use crate::manual::read;
 
 /// The comment above each key that has one, by the key's JSON pointer, in the file's order.
 fn comments(yaml: &str) -> Vec<(String, String)> {

@@ -13,6 +13,7 @@ use std::process::{Child, Command, Stdio};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::unistd::{chdir, chroot, sethostname};
+use pontoon_lab::on_own_thread;
 
 use super::Reply;
 
@@ -173,10 +174,4 @@ fn mount_root(shared: &[(&Path, &str)]) {
         none,
     )
     .unwrap();
-}
-
-fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-    std::thread::scope(|scope| {
-        scope.spawn(work).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
 }

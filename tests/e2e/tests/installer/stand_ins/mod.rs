@@ -13,10 +13,11 @@ use std::io::{Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError, RwLock, Weak};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, RwLock, Weak};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use pontoon_lab::locked;
 use regex::Regex;
 use tempfile::TempDir;
 
@@ -78,10 +79,6 @@ pub struct Pve {
     /// Held for reading by every command that is being answered.
     busy: RwLock<()>,
     this: Weak<Self>,
-}
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A command without what differs from run to run.
