@@ -6,6 +6,7 @@
 
 mod addresses;
 mod bootstrap;
+mod cloning;
 mod clusters;
 mod crashes;
 mod creation;

@@ -12,5 +12,5 @@ mod program;
 mod server;
 mod serving;
 #[expect(dead_code, reason = "much of it is about VMs")]
-#[path = "../capi/world.rs"]
+#[path = "../capi/world/mod.rs"]
 mod world;

@@ -6,9 +6,9 @@ use pontoon_lab::plan::{self, spare_vip};
 use serde_json::{Value, json};
 
 use crate::fixture::{
-    OPEN_VIP, assert_serves, exclusive, in_default_pool, ip, pools, shared, start_and_settle, vacated, within,
+    OPEN_VIP, assert_serves, exclusive, in_default_pool, ip, pools, shared, start_and_settle, under_traffic,
+    vacated, within,
 };
-use crate::outages::under_traffic;
 
 fn port(number: u16) -> Value {
     json!({"ports": [{"port": number}]})

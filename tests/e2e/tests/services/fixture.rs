@@ -1,11 +1,14 @@
 //! The lab that the tests share, and how they take turns with it.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Deref;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use futures::future::try_join_all;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Service;
 use kube::{Api, ResourceExt};
@@ -110,6 +113,33 @@ pub async fn assert_serves(lab: &Lab, address: IpAddr, port: u16) {
     let answer = lab.client().get((address, port)).await.unwrap();
     let client = if address.is_ipv4() { lab.client().address() } else { lab.client().address6() };
     assert!(answer.node.starts_with("node") && answer.client == client, "{answer:?}");
+}
+
+/// Runs `trouble` under traffic, and asserts that no open connection breaks and no new one fails.
+pub async fn under_traffic(lab: &Lab, vip: IpAddr, trouble: impl Future<Output = ()>) {
+    let (client, node) = (lab.client(), lab.node(1));
+    let outside = (0..3).map(|_| client.hold((vip, 80)));
+    let inside = [vip, plan::INTERNET.v4()].map(|address| node.host().hold((address, 80)));
+    let mut held = try_join_all(outside.chain(inside)).await.unwrap();
+    let over = Cell::new(false);
+    let traffic = async {
+        loop {
+            let last = over.get();
+            for connection in &mut held {
+                connection.ping().await.unwrap();
+                connection.hear().await.unwrap();
+            }
+            assert_serves(lab, vip, 80).await;
+            if last {
+                break;
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    };
+    tokio::join!(traffic, async {
+        trouble.await;
+        over.set(true);
+    });
 }
 
 /// Asks until every node has answered, and gives the client addresses that they saw.

@@ -4,8 +4,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 use serde_json::json;
 
-use crate::fixture::{assert_serves, exclusive, shared, start_and_settle, table_is_exactly};
-use crate::outages::under_traffic;
+use crate::fixture::{assert_serves, exclusive, shared, start_and_settle, table_is_exactly, under_traffic};
 
 #[tokio::test]
 async fn a_service_without_node_ports_says_so_until_it_has_them() {

@@ -1,45 +1,14 @@
 //! Programs that die, and what they had.
 
-use std::cell::Cell;
-use std::net::IpAddr;
-use std::time::Duration;
-
 use anyhow::ensure;
-use futures::future::try_join_all;
 use pontoon_e2e::wait_for;
-use pontoon_lab::{Lab, plan};
+use pontoon_lab::plan;
 use serde_json::json;
 
 use crate::fixture::{
-    assert_serves, connections, exclusive, spare_ccm, start_and_settle, table_is_exactly, vacate_lease,
+    assert_serves, connections, exclusive, spare_ccm, start_and_settle, table_is_exactly, under_traffic,
+    vacate_lease,
 };
-
-/// Runs `trouble` under traffic, and asserts that no open connection breaks and no new one fails.
-pub async fn under_traffic(lab: &Lab, vip: IpAddr, trouble: impl Future<Output = ()>) {
-    let (client, node) = (lab.client(), lab.node(1));
-    let outside = (0..3).map(|_| client.hold((vip, 80)));
-    let inside = [vip, plan::INTERNET.v4()].map(|address| node.host().hold((address, 80)));
-    let mut held = try_join_all(outside.chain(inside)).await.unwrap();
-    let over = Cell::new(false);
-    let traffic = async {
-        loop {
-            let last = over.get();
-            for connection in &mut held {
-                connection.ping().await.unwrap();
-                connection.hear().await.unwrap();
-            }
-            assert_serves(lab, vip, 80).await;
-            if last {
-                break;
-            }
-            tokio::time::sleep(Duration::from_millis(50)).await;
-        }
-    };
-    tokio::join!(traffic, async {
-        trouble.await;
-        over.set(true);
-    });
-}
 
 #[tokio::test]
 async fn killing_the_agent_or_the_ccm_breaks_no_connection() {

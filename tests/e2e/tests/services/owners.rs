@@ -4,8 +4,9 @@ use kube::{Api, ResourceExt};
 use pontoon_lab::plan;
 use serde_json::json;
 
-use crate::fixture::{assert_serves, exclusive, in_default_pool, spare_ccm, start_and_settle, within};
-use crate::outages::under_traffic;
+use crate::fixture::{
+    assert_serves, exclusive, in_default_pool, spare_ccm, start_and_settle, under_traffic, within,
+};
 
 #[tokio::test]
 async fn a_ccm_with_a_scoped_certificate_has_its_own_pool_and_cannot_disturb_another() {

@@ -1,16 +1,16 @@
 //! One test's namespace, Proxmox and manager, and the little that it needs of Cluster API's core.
 
-use std::collections::BTreeMap;
+mod moving;
+mod objects;
+mod vms;
+
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use kube::api::{DeleteParams, DynamicObject, ListParams, Patch, PatchParams, PostParams};
-use kube::{Api, Client};
+use kube::Client;
 use pontoon_capi::Settings;
-use pontoon_e2e::wait_for;
 use pontoon_lab::{merge, resource};
-use pontoon_simulator::{Grant, Guest, GuestSpec, Options, Simulator, Task, Token, privileges};
+use pontoon_simulator::{Grant, Guest, GuestSpec, Options, Simulator, Token, privileges};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
@@ -74,7 +74,6 @@ pub fn assert_says(text: &Value, parts: &[&str]) {
     }
 }
 
-/// Setting up.
 impl World {
     /// The usual Proxmox, a running manager and a provisioned cluster.
     pub async fn usual() -> Self {
@@ -211,191 +210,6 @@ impl World {
         self.delete("PVEMachine", name).await;
         self.gone("PVEMachine", name).await;
         self.delete("Machine", name).await;
-    }
-}
-
-/// `clusterctl move`. Another namespace with its own manager is the other management cluster.
-impl World {
-    pub async fn move_to(&self, target: &Self) {
-        /// Owners come first.
-        const KINDS: [&str; 8] = [
-            "Cluster",
-            "PVECluster",
-            "Secret",
-            "ClusterResourceSet",
-            "Machine",
-            "PVEMachine",
-            "IPAddressClaim",
-            "IPAddress",
-        ];
-        target.delete("Secret", "proxmox").await;
-        self.patch("Cluster", CLUSTER, json!({"spec": {"paused": true}})).await;
-        let (mut uids, mut moved) = (BTreeMap::new(), Vec::new());
-        for kind in KINDS {
-            for object in self.list(kind).await {
-                let metadata = &object["metadata"];
-                let labelled = metadata["labels"]["clusterctl.cluster.x-k8s.io/move"].is_string();
-                // Cluster API's own kinds would have owners that these tests do not give them.
-                if !["Cluster", "Machine", "IPAddress"].contains(&kind)
-                    && !labelled
-                    && metadata["ownerReferences"].is_null()
-                {
-                    continue;
-                }
-                let (name, old_uid) =
-                    (metadata["name"].as_str().unwrap().to_owned(), metadata["uid"].to_string());
-                let blank =
-                    json!({"uid": null, "resourceVersion": null, "namespace": null, "managedFields": null});
-                let mut copy = merged(object, json!({"metadata": blank, "status": null}));
-                for owner in copy["metadata"]["ownerReferences"].as_array_mut().into_iter().flatten() {
-                    owner["uid"] = Value::clone(&uids[&owner["uid"].to_string()]);
-                }
-                uids.insert(old_uid, target.create(kind, &name, copy).await["metadata"]["uid"].take());
-                moved.push((kind, name));
-            }
-        }
-        for (kind, name) in moved.iter().rev() {
-            let annotations = json!({"clusterctl.cluster.x-k8s.io/delete-for-move": ""});
-            self.patch(kind, name, json!({"metadata": {"annotations": annotations}})).await;
-            self.delete(kind, name).await;
-            let _already_gone = self.try_patch(kind, name, json!({"metadata": {"finalizers": null}})).await;
-            self.gone(kind, name).await;
-        }
-        target.patch("Cluster", CLUSTER, json!({"spec": {"paused": false}})).await;
-    }
-}
-
-/// Kubernetes objects, as JSON.
-impl World {
-    pub fn api(&self, kind: &str) -> Api<DynamicObject> {
-        match kind {
-            "Namespace" | "Node" => Api::all_with(self.client.clone(), &resource(kind)),
-            _ => Api::namespaced_with(self.client.clone(), &self.namespace, &resource(kind)),
-        }
-    }
-
-    pub async fn try_create(&self, kind: &str, name: &str, body: Value) -> kube::Result<Value> {
-        let head =
-            json!({"apiVersion": resource(kind).api_version, "kind": kind, "metadata": {"name": name}});
-        let object = serde_json::from_value(merged(body, head)).unwrap();
-        Ok(json!(self.api(kind).create(&PostParams::default(), &object).await?))
-    }
-
-    pub async fn create(&self, kind: &str, name: &str, body: Value) -> Value {
-        self.try_create(kind, name, body).await.unwrap()
-    }
-
-    /// Null if there is none.
-    pub async fn get(&self, kind: &str, name: &str) -> Value {
-        json!(self.api(kind).get_opt(name).await.unwrap())
-    }
-
-    pub async fn list(&self, kind: &str) -> Vec<Value> {
-        self.api(kind)
-            .list(&ListParams::default())
-            .await
-            .unwrap()
-            .iter()
-            .map(|object| json!(object))
-            .collect()
-    }
-
-    pub async fn try_patch(&self, kind: &str, name: &str, patch: Value) -> kube::Result<()> {
-        self.api(kind).patch(name, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)
-    }
-
-    pub async fn patch(&self, kind: &str, name: &str, patch: Value) {
-        self.try_patch(kind, name, patch).await.unwrap();
-    }
-
-    pub async fn patch_status(&self, kind: &str, name: &str, status: Value) {
-        let patch = Patch::Merge(json!({"status": status}));
-        self.api(kind).patch_status(name, &PatchParams::default(), &patch).await.unwrap();
-    }
-
-    /// Returns once the manager has seen the change.
-    pub async fn change_cluster(&self, spec: Value) {
-        self.patch("PVECluster", CLUSTER, json!({"spec": spec})).await;
-        let seen = |it: &Value| condition(it, "Ready")["observedGeneration"] == it["metadata"]["generation"];
-        self.until("PVECluster", CLUSTER, "be seen", seen).await;
-    }
-
-    pub async fn delete(&self, kind: &str, name: &str) {
-        self.api(kind).delete(name, &DeleteParams::default()).await.unwrap();
-    }
-
-    pub async fn until(&self, kind: &str, name: &str, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
-        wait_for(&format!("{kind} {name} to {what}"), async || {
-            let object = self.get(kind, name).await;
-            ensure!(holds(&object), "{}\n{}", object["status"], object["metadata"]["annotations"][RECORD]);
-            Ok(object)
-        })
-        .await
-    }
-
-    pub async fn gone(&self, kind: &str, name: &str) {
-        self.until(kind, name, "be gone", Value::is_null).await;
-    }
-
-    /// Waits for a step, and gives the status.
-    pub async fn machine_is(&self, name: &str, step: &str) -> Value {
-        self.until("PVEMachine", name, &format!("be at {step}"), |it| it["status"]["step"] == step).await["status"].take()
-    }
-
-    /// Waits for a reason of the Ready condition, and gives its message.
-    pub async fn cluster_is(&self, reason: &str) -> Value {
-        let reached = |it: &Value| condition(it, "Ready")["reason"] == reason;
-        condition(&self.until("PVECluster", CLUSTER, &format!("be {reason}"), reached).await, "Ready")["message"].clone()
-    }
-
-    pub async fn event(&self, reason: &str) -> Value {
-        wait_for(&format!("the Event {reason}"), async || {
-            self.list("Event")
-                .await
-                .into_iter()
-                .find(|event| event["reason"] == reason)
-                .context("there is none")
-        })
-        .await
-    }
-}
-
-/// Proxmox.
-impl World {
-    pub fn vms(&self) -> Vec<Guest> {
-        self.proxmox.guests().into_iter().filter(|guest| !guest.is_template()).collect()
-    }
-
-    #[track_caller]
-    pub fn vm(&self, name: &str) -> Guest {
-        let named: Vec<_> = self.vms().into_iter().filter(|guest| guest.name() == Some(name)).collect();
-        assert_eq!(named.len(), 1, "there must be one VM called {name}: {:#?}", self.vms());
-        named[0].clone()
-    }
-
-    pub fn tasks(&self, kind: &str) -> Vec<Task> {
-        self.proxmox.tasks().into_iter().filter(|task| task.kind == kind).collect()
-    }
-
-    /// The volumes that no guest has attached.
-    pub fn strays(&self) -> Vec<String> {
-        let guests = self.proxmox.guests();
-        let strays = self.proxmox.volumes().into_iter().filter(|volume| {
-            let mut near =
-                guests.iter().filter(|guest| volume.host.as_ref().is_none_or(|host| *host == guest.host));
-            !near.any(|guest| guest.drives().any(|(_, drive)| drive.split(',').next() == Some(&volume.id)))
-        });
-        strays.map(|volume| volume.id).collect()
-    }
-
-    pub fn isos(&self) -> Vec<pontoon_simulator::Volume> {
-        self.proxmox.volumes().into_iter().filter(|volume| volume.id.contains("iso/pontoon-")).collect()
-    }
-
-    pub async fn assert_nothing_is_left(&self) {
-        assert_eq!(self.vms(), []);
-        assert_eq!(self.strays(), [""; 0]);
-        assert_eq!(self.list("IPAddressClaim").await, [Value::Null; 0]);
     }
 }
 
