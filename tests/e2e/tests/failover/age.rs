@@ -1,3 +1,5 @@
+//! Connections that are older than their timeouts.
+
 use std::time::Duration;
 
 use anyhow::Result;

@@ -1,3 +1,5 @@
+//! The first steps of the fault campaign, which `scripts/bench faults` runs in full.
+
 use pontoon_e2e::failover::FORGIVING;
 use pontoon_e2e::failover::campaign::Campaign;
 

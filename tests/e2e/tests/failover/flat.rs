@@ -1,3 +1,5 @@
+//! More than two agents, in a flat network.
+
 use anyhow::Result;
 use pontoon_e2e::failover::{self, Group};
 use pontoon_lab::{Lab, Layout, Options};

@@ -1,3 +1,5 @@
+//! Agents that join a group, and leave it.
+
 use std::net::IpAddr;
 
 use anyhow::{Result, ensure};

@@ -180,7 +180,7 @@ async fn a_returning_agent_forgets_connections_that_ended_or_were_replaced_while
         Ok(connection)
     })
     .await;
-    wait_for("the standby to notice that it is alone", async || {
+    wait_for("the active agent to miss the standby", async || {
         let warnings = pair.group.status(&pair.active).await?.warnings;
         warnings.iter().position(|warning| warning.contains("is not heard")).context("it is still heard")
     })

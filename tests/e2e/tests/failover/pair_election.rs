@@ -13,7 +13,8 @@ use crate::pair::{Pair, expose};
 const A_WHILE: Duration = Duration::from_secs(4);
 
 #[tokio::test]
-async fn a_container_that_is_frozen_for_a_backup_falls_silent_and_stays_so_when_thawed() -> Result<()> {
+async fn a_container_that_is_frozen_for_a_backup_falls_silent_and_only_one_answers_after_its_thaw()
+-> Result<()> {
     let pair = Pair::take().await?;
     let crowd = pair.crowd().await?;
     pair.active.freeze().await?;

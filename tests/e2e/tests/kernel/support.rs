@@ -1,3 +1,5 @@
+//! The shared lab, and one load balancer to put in it.
+
 use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};

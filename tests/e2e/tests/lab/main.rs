@@ -8,8 +8,8 @@ use pontoon_lab::{Answer, Lab, Options, plan};
 #[tokio::test]
 async fn a_bare_api_server_answers_and_leaves_nothing_behind() {
     let server = pontoon_lab::ApiServer::start().await.unwrap();
-    let services = server.kubectl(["get", "namespaces", "-o", "name"]).run().await.unwrap();
-    assert!(services.contains("namespace/kube-system"), "{services}");
+    let namespaces = server.kubectl(["get", "namespaces", "-o", "name"]).run().await.unwrap();
+    assert!(namespaces.contains("namespace/kube-system"), "{namespaces}");
 
     let (dir, pid) = (server.dir().to_owned(), server.process().id());
     drop(server);

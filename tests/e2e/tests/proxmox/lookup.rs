@@ -246,7 +246,7 @@ async fn a_name_matches_only_when_it_is_unique_and_current() {
 }
 
 #[tokio::test]
-async fn guests_that_have_not_changed_cost_no_call_and_each_is_read_once() {
+async fn guests_that_have_not_changed_cost_no_call_and_searches_share_their_reads() {
     let pve = Proxmox::start().await;
     let guests: Vec<_> = (100..130).map(|vmid| pve.add_guest(GuestSpec::vm(vmid, "a").running())).collect();
     let finder = Finder::new(pve.client_granted(&[Grant::new("/", privileges::ccm(Version::V9))]));

@@ -2,7 +2,7 @@
 //!
 //! All tests share one lab. Those that stop a program or read the agent's whole state take it for themselves.
 
-#![allow(clippy::unwrap_used)]
+#![expect(clippy::unwrap_used, reason = "a failure in a helper fails its test")]
 
 mod addresses;
 mod classes;
