@@ -1,10 +1,15 @@
-//! Pausing, and `clusterctl move`. Another namespace with its own manager is the other management cluster.
+//! Pausing, restoring, and `clusterctl move`. Another namespace with its own manager is the other management cluster.
+
+use std::time::Duration;
 
 use anyhow::ensure;
 use pontoon_e2e::holds_for;
 use serde_json::{Value, json};
 
-use crate::world::{A_WHILE, CLUSTER, RECORD, World, assert_says, condition};
+use crate::server;
+use crate::world::{A_WHILE, CLUSTER, RECORD, World, assert_says, condition, proxmox};
+
+const COPY_OF: &str = "capi.pontoon/copy-of";
 
 async fn paused(world: &World, kind: &str, name: &str) {
     world.until(kind, name, "be paused", |it| condition(it, "Paused")["status"] == "True").await;
@@ -49,6 +54,36 @@ async fn a_move_adopts_the_same_vms_and_destroys_nothing() {
     assert_eq!(target.get("PVEMachine", "c").await["status"]["addresses"][0]["address"], "198.51.100.102");
     futures::future::join_all(["a", "b", "c"].map(|name| target.remove_machine(name))).await;
     target.assert_nothing_is_left().await;
+}
+
+#[tokio::test]
+async fn a_copy_restored_in_another_namespace_is_marked_and_its_deletion_spares_the_originals_vm() {
+    let server = server::start().await;
+    let mut original = World::empty_in(&server, proxmox().await).await;
+    let copy = World::empty_in(&server, original.proxmox.clone()).await;
+    original.restart_with(|settings| settings.namespace.clear()).await;
+    original.provision(json!({})).await;
+    let vm = original.boot("m", json!({})).await;
+    original.proxmox.take_calls();
+
+    // The copy is known by being younger, and creation times count whole seconds.
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    original.copy_to(&copy).await;
+    copy.cluster_is("RecordUnusable").await;
+    copy.machine_is("m", "RecordUnusable").await;
+    for (kind, name) in [("PVEMachine", "m"), ("PVECluster", CLUSTER)] {
+        let metadata = copy.get(kind, name).await["metadata"].take();
+        assert_eq!(metadata["annotations"][COPY_OF], format!("{}/{name}", original.namespace));
+        assert!(metadata["finalizers"].is_array(), "the manager would have no say in deleting the {kind}");
+        copy.delete(kind, name).await;
+        copy.gone(kind, name).await;
+        assert_eq!(original.get(kind, name).await["metadata"]["annotations"][COPY_OF], Value::Null);
+    }
+    assert_eq!(original.vms(), [vm]);
+    assert!(original.proxmox.calls().iter().all(|call| !call.is_write()));
+
+    original.remove_machine("m").await;
+    original.assert_nothing_is_left().await;
 }
 
 #[tokio::test]

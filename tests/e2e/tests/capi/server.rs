@@ -1,4 +1,4 @@
-//! The one API server that all tests share.
+//! The API server, which the tests share.
 
 use pontoon_lab::ApiServer;
 use tokio::sync::OnceCell;
@@ -11,13 +11,14 @@ pub async fn server() -> &'static ApiServer {
 }
 
 /// A client with the permissions of `capi/rbac.yaml`, and no others.
-pub async fn manager_client() -> kube::Client {
-    let mut config = server().await.config();
+pub fn manager_client(server: &ApiServer) -> kube::Client {
+    let mut config = server.config();
     config.auth_info.impersonate = Some(MANAGER.into());
     config.try_into().unwrap()
 }
 
-async fn start() -> ApiServer {
+/// A test whose manager watches every namespace needs one of its own.
+pub async fn start() -> ApiServer {
     let server = ApiServer::start().await.unwrap();
     server.install_cluster_api().await.unwrap();
     server.kubectl(["create", "-f-"]).stdin(include_str!("../../../../capi/rbac.yaml")).run().await.unwrap();

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use kube::Client;
 use pontoon_capi::Settings;
-use pontoon_lab::{merge, resource};
+use pontoon_lab::{ApiServer, merge, resource};
 use pontoon_simulator::{Grant, Guest, GuestSpec, Options, Simulator, Token, privileges};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
@@ -89,6 +89,10 @@ impl World {
 
     /// Only the namespace and its Secrets.
     pub async fn empty(proxmox: Simulator) -> Self {
+        Self::empty_in(server().await, proxmox).await
+    }
+
+    pub async fn empty_in(server: &ApiServer, proxmox: Simulator) -> Self {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         let namespace = format!("test{}", COUNT.fetch_add(1, Ordering::Relaxed));
         let grant = Grant::new("/", privileges::provider(proxmox.version()));
@@ -100,7 +104,7 @@ impl World {
             settle_time: Duration::from_millis(50),
             ..Settings::default()
         };
-        let (client, manager_client) = (server().await.client(), manager_client().await);
+        let (client, manager_client) = (server.client(), manager_client(server));
         let world =
             Self { namespace, proxmox, token, client, manager_client, settings, manager: JoinSet::new() };
         world.create("Namespace", &world.namespace, json!({})).await;

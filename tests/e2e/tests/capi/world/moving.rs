@@ -6,22 +6,35 @@ use serde_json::{Value, json};
 
 use super::{CLUSTER, World, merged};
 
+/// Owners come first.
+const KINDS: [&str; 8] = [
+    "Cluster",
+    "PVECluster",
+    "Secret",
+    "ClusterResourceSet",
+    "Machine",
+    "PVEMachine",
+    "IPAddressClaim",
+    "IPAddress",
+];
+
 impl World {
     pub async fn move_to(&self, target: &Self) {
-        /// Owners come first.
-        const KINDS: [&str; 8] = [
-            "Cluster",
-            "PVECluster",
-            "Secret",
-            "ClusterResourceSet",
-            "Machine",
-            "PVEMachine",
-            "IPAddressClaim",
-            "IPAddress",
-        ];
-        target.delete("Secret", "proxmox").await;
         self.patch("Cluster", CLUSTER, json!({"spec": {"paused": true}})).await;
-        let (mut uids, mut moved) = (BTreeMap::new(), Vec::new());
+        for (kind, name) in self.copy_to(target).await.iter().rev() {
+            let annotations = json!({"clusterctl.cluster.x-k8s.io/delete-for-move": ""});
+            self.patch(kind, name, json!({"metadata": {"annotations": annotations}})).await;
+            self.delete(kind, name).await;
+            let _already_gone = self.try_patch(kind, name, json!({"metadata": {"finalizers": null}})).await;
+            self.gone(kind, name).await;
+        }
+        target.patch("Cluster", CLUSTER, json!({"spec": {"paused": false}})).await;
+    }
+
+    /// Copies what a move takes, without UIDs or status, as a restored backup does too. Gives each kind and name.
+    pub async fn copy_to(&self, target: &Self) -> Vec<(&'static str, String)> {
+        target.delete("Secret", "proxmox").await;
+        let (mut uids, mut copied) = (BTreeMap::new(), Vec::new());
         for kind in KINDS {
             for object in self.list(kind).await {
                 let metadata = &object["metadata"];
@@ -42,16 +55,9 @@ impl World {
                     owner["uid"] = Value::clone(&uids[&owner["uid"].to_string()]);
                 }
                 uids.insert(old_uid, target.create(kind, &name, copy).await["metadata"]["uid"].take());
-                moved.push((kind, name));
+                copied.push((kind, name));
             }
         }
-        for (kind, name) in moved.iter().rev() {
-            let annotations = json!({"clusterctl.cluster.x-k8s.io/delete-for-move": ""});
-            self.patch(kind, name, json!({"metadata": {"annotations": annotations}})).await;
-            self.delete(kind, name).await;
-            let _already_gone = self.try_patch(kind, name, json!({"metadata": {"finalizers": null}})).await;
-            self.gone(kind, name).await;
-        }
-        target.patch("Cluster", CLUSTER, json!({"spec": {"paused": false}})).await;
+        copied
     }
 }
