@@ -184,6 +184,12 @@ fn sergelogvinovs_config_is_taken_as_a_value_or_as_a_secret() {
 }
 
 #[test]
+fn an_image_tag_of_digits_alone_is_not_printed_as_a_float() {
+    let release = Release::render(json!({"proxmox": proxmox(), "image": {"tag": 20_261_225}}));
+    assert_eq!(release.pod()["spec"]["containers"][0]["image"], "localhost/pontoon-ccm:20261225");
+}
+
+#[test]
 fn a_new_token_restarts_no_pod() {
     let mut rotated = proxmox();
     rotated["apiToken"] = "55555555-6666-7777-8888-999999999999".into();
