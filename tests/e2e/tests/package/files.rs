@@ -84,7 +84,7 @@ fn check_notices(notices: &str) {
         let numbers = entry.lines().filter_map(|line| Some(line.split_once(": text ")?.1));
         let text =
             |number| notices.split("\n======== Text ").find(|it| it.starts_with(&format!("{number} =")));
-        numbers.map(|number| text(number).unwrap()).collect()
+        numbers.map(|number| text(number).expect("the text that an entry names")).collect()
     };
     for (name, words) in [
         ("tokio", "Tokio Contributors"),
