@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::{Args, value_parser};
 use jiff::Timestamp;
 use kube::{Resource, ResourceExt};
-use pontoon_manager::parse_period;
+use pontoon_manager::{parse_period, parse_time};
 
 use crate::api::upstream::WATCH_FILTER;
 use crate::connections::CredentialText;
@@ -97,7 +97,7 @@ fn parse_image(text: &str) -> Result<String, String> {
 
 fn parse_lifetime(text: &str) -> Result<Duration, String> {
     let sensible = Duration::from_secs(10)..=Duration::from_hours(24 * 3650);
-    let lifetime = humantime::parse_duration(text).ok().filter(|lifetime| sensible.contains(lifetime));
+    let lifetime = parse_time(text).ok().filter(|lifetime| sensible.contains(lifetime));
     lifetime.ok_or_else(|| "write a time from 10s to 3650d, such as 90d".into())
 }
 

@@ -118,10 +118,25 @@ pub(crate) enum LogFormat {
     Json,
 }
 
+/// Reads `1h30m` term by term, since humantime panics on terms that add up to just over the longest `Duration`.
+pub fn parse_time(mut text: &str) -> Result<Duration, humantime::DurationError> {
+    let mut total = Duration::ZERO;
+    loop {
+        let unit = text.find(char::is_alphabetic).unwrap_or(text.len());
+        let next_number = text[unit..].find(|c: char| c.is_ascii_digit());
+        let (term, rest) = text.split_at(next_number.map_or(text.len(), |offset| unit + offset));
+        total = total.saturating_add(humantime::parse_duration(term)?);
+        if rest.is_empty() {
+            return Ok(total);
+        }
+        text = rest;
+    }
+}
+
 /// Parses a flag that says how often something happens, such as `5s` or Go's `1m0s`.
 pub fn parse_period(text: &str) -> Result<Duration, String> {
     const LONGEST: Duration = Duration::from_secs(24 * 60 * 60);
-    match humantime::parse_duration(text) {
+    match parse_time(text) {
         Ok(period) if period.is_zero() || period > LONGEST => {
             Err("it must be above 0s and at most 24h".into())
         }
@@ -161,9 +176,17 @@ mod tests {
     }
 
     #[test]
+    fn a_time_is_the_sum_of_its_terms() {
+        for text in ["90s", "1m30s", " 1 min 29s 1000ms ", "1.5m", "1m30000000µs"] {
+            assert_eq!(parse_time(text), Ok(Duration::from_secs(90)), "{text}");
+        }
+        assert!(["1m30", "1m-1s", "m1s"].iter().all(|text| parse_time(text).is_err()));
+    }
+
+    #[test]
     fn periods_are_positive_and_have_a_unit() {
         assert_eq!(parse_period("1m0s"), Ok(Duration::from_secs(60)));
-        for text in ["0s", "5", "-1s", "", "9999y"] {
+        for text in ["0s", "5", "-1s", "", "9999y", "18446744073709551615s 1000ms"] {
             assert!(parse_period(text).is_err(), "{text}");
         }
     }

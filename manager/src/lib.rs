@@ -20,7 +20,7 @@ pub use calls::CallMetrics;
 pub use certificate::certificate_validity;
 pub use election::{Leadership, NotLeader};
 pub use events::Recorder;
-pub use flags::{Flags, parse_period};
+pub use flags::{Flags, parse_period, parse_time};
 pub use kubeconfig::connect;
 pub use logging::describe;
 pub use manual::{Manual, print};
