@@ -14,7 +14,7 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Inventory {
     pub hosts: Vec<Host>,
-    /// VMs, containers and templates, by VMID.
+    /// VMs, containers and templates, sorted by VMID.
     pub guests: Vec<Guest>,
     /// One entry for each host of each storage.
     pub storages: Vec<Storage>,
@@ -115,7 +115,7 @@ impl Host {
 
 impl Inventory {
     pub fn guest(&self, vmid: VmId) -> Option<&Guest> {
-        self.guests.iter().find(|guest| guest.vmid == vmid)
+        self.guests.get(self.guests.binary_search_by_key(&vmid, |guest| guest.vmid).ok()?)
     }
 
     pub fn host(&self, name: &str) -> Option<&Host> {

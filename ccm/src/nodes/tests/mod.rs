@@ -96,7 +96,8 @@ fn instance(options: &[(&str, &str)]) -> Instance {
     Instance { region: REGION.into(), guest: guest(100), config, interfaces: Interfaces::NotAsked }
 }
 
-fn survey(guests: Vec<Guest>) -> Survey {
+fn survey(mut guests: Vec<Guest>) -> Survey {
+    guests.sort_by_key(|guest| guest.vmid);
     let host = |name: &str| Host {
         name: name.into(),
         online: true,
