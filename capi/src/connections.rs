@@ -144,13 +144,8 @@ mod tests {
     #[test]
     fn a_site_outlasts_changes_of_membership_but_not_a_namesake() {
         let status = |name: Option<&str>, host: &str, ip: &str| {
-            let host = pontoon_proxmox::HostStatus {
-                name: host.into(),
-                id: 1,
-                ip: Some(ip.into()),
-                online: true,
-                local: true,
-            };
+            let host =
+                pontoon_proxmox::HostStatus { name: host.into(), id: 1, ip: Some(ip.into()), online: true };
             ClusterStatus { name: name.map(String::from), authoritative: true, hosts: vec![host] }
         };
         let (alone, lab) = (status(None, "pve", "192.0.2.1"), status(Some("lab"), "pve", "192.0.2.1"));

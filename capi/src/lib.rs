@@ -6,7 +6,7 @@
 
 mod addresses;
 mod agents;
-pub mod api;
+mod api;
 mod capacity;
 mod cli;
 mod cluster;

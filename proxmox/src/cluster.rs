@@ -49,8 +49,6 @@ pub struct HostStatus {
     pub id: u64,
     pub ip: Option<String>,
     pub online: bool,
-    /// This is the host that answered.
-    pub local: bool,
 }
 
 impl ClusterStatus {
@@ -65,7 +63,6 @@ impl ClusterStatus {
                 id: entry.number("nodeid").unwrap_or(0),
                 ip: entry.text("ip"),
                 online: entry.flag("online"),
-                local: entry.flag("local"),
             })
         };
         Some(Self {

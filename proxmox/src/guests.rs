@@ -32,24 +32,13 @@ pub struct CloneSpec {
     /// Another host. Every volume of the source, and `storage`, must then be shared.
     pub target: Option<String>,
     pub pool: Option<String>,
-    pub snapshot: Option<String>,
 }
 
 impl CloneSpec {
     /// A full clone beside its source.
     pub fn new(vmid: VmId, name: impl Into<String>, description: impl Into<String>) -> Self {
         let (name, description) = (name.into(), description.into());
-        Self {
-            vmid,
-            name,
-            description,
-            full: true,
-            storage: None,
-            format: None,
-            target: None,
-            pool: None,
-            snapshot: None,
-        }
+        Self { vmid, name, description, full: true, storage: None, format: None, target: None, pool: None }
     }
 }
 
@@ -58,8 +47,6 @@ pub struct Migration {
     pub target: String,
     /// Where local disks go. By default, to the storage of the same name.
     pub target_storage: Option<String>,
-    /// Needed for a running VM.
-    pub online: bool,
 }
 
 impl Client {
@@ -118,8 +105,7 @@ impl Client {
             .maybe("storage", spec.storage.as_ref())
             .maybe("format", spec.format.as_ref())
             .maybe("target", spec.target.as_ref().filter(|target| **target != source.host))
-            .maybe("pool", spec.pool.as_ref())
-            .maybe("snapname", spec.snapshot.as_ref());
+            .maybe("pool", spec.pool.as_ref());
         self.begin(Request::about(source, Method::POST, "/nodes/{node}/{kind}/{vmid}/clone").with(params))
             .await
     }
@@ -154,11 +140,12 @@ impl Client {
         self.begin(Request::about(guest, Method::DELETE, "/nodes/{node}/{kind}/{vmid}").with(params)).await
     }
 
+    /// Moves a stopped VM, with its local disks.
     pub async fn migrate(&self, vm: &GuestRef, migration: &Migration) -> Result<Upid> {
         let params = Params::new()
             .set("target", &migration.target)
             .maybe("targetstorage", migration.target_storage.as_ref())
-            .flag("online", migration.online)
+            .flag("online", false)
             .flag("with-local-disks", true);
         self.begin(Request::about(vm, Method::POST, "/nodes/{node}/{kind}/{vmid}/migrate").with(params)).await
     }

@@ -99,20 +99,17 @@ impl fmt::Display for VolumeId {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Volume {
     pub id: VolumeId,
-    /// Such as `images` or `iso`.
-    pub content: String,
+
     /// The VMID in its name. That guest may be gone, or may never have existed, as with CSI volumes.
     pub owner: Option<VmId>,
-    pub size_bytes: u64,
 }
 
 impl Volume {
     fn read(entry: &Value) -> Option<Self> {
         Some(Self {
             id: entry.text("volid")?.parse().ok()?,
-            content: entry.text("content").unwrap_or_default(),
+
             owner: entry.text("vmid").and_then(|vmid| vmid.parse().ok()),
-            size_bytes: entry.number("size").unwrap_or(0),
         })
     }
 }

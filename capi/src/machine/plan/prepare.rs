@@ -57,7 +57,7 @@ pub fn prepare(facts: Facts, vm: &Vm) -> Planned<Action> {
     }
     if guest.host != placement.target {
         let (target, target_storage) = (placement.target.clone(), placement.target_storage.clone());
-        return begin(Call::Migrate(guest, Migration { target, target_storage, online: false }));
+        return begin(Call::Migrate(guest, Migration { target, target_storage }));
     }
     let (machine, _, infrastructure) = facts.owners.all()?;
     let devices = addressing::devices(spec, &infrastructure.spec);
