@@ -5,29 +5,22 @@ use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
-use ipnet::{IpAddrRange, IpNet, Ipv4AddrRange, Ipv6AddrRange};
+use ipnet::IpNet;
+use pontoon_proto::AddressRange;
 
 use crate::api::{IpConfig, PveClusterSpec};
 
-/// Consecutive addresses of one family, both ends included.
+/// A range as a `PVECluster` writes it: a block starts at its first address, and a status gives both ends.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Range {
-    first: IpAddr,
-    last: IpAddr,
-}
+pub struct Range(AddressRange);
 
 impl Range {
     pub fn overlaps(&self, other: &Self) -> bool {
-        self.first <= other.last && other.first <= self.last
+        self.0.overlaps(&other.0)
     }
 
-    fn addresses(&self) -> impl Iterator<Item = IpAddr> + use<> {
-        let range: Option<IpAddrRange> = match (self.first, self.last) {
-            (IpAddr::V4(first), IpAddr::V4(last)) => Some(Ipv4AddrRange::new(first, last).into()),
-            (IpAddr::V6(first), IpAddr::V6(last)) => Some(Ipv6AddrRange::new(first, last).into()),
-            _ => None,
-        };
-        range.into_iter().flatten()
+    fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        (0..).map_while(|offset| self.0.nth(offset))
     }
 }
 
@@ -48,22 +41,18 @@ impl FromStr for Range {
             (_, Some((first, last))) => address(first).zip(address(last)),
             (_, None) => address(text).zip(address(text)),
         };
-        match ends {
-            Some((first, last)) if first.is_ipv4() != last.is_ipv4() => {
-                Err(format!("{text:?} mixes IPv4 and IPv6"))
-            }
-            Some((first, last)) if first > last => Err(format!("{text:?} ends before it starts")),
-            Some((first, last)) => Ok(Self { first, last }),
-            None => Err(format!(
-                "{text:?} is not an address, a range such as 192.0.2.10-192.0.2.50, or a CIDR block"
-            )),
-        }
+        let (first, last) = ends.ok_or_else(|| {
+            format!("{text:?} is not an address, a range such as 192.0.2.10-192.0.2.50, or a CIDR block")
+        })?;
+        let fault =
+            if first.is_ipv4() == last.is_ipv4() { "ends before it starts" } else { "mixes IPv4 and IPv6" };
+        AddressRange::new(first, last).map(Self).map_err(|_| format!("{text:?} {fault}"))
     }
 }
 
 impl fmt::Display for Range {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}-{}", self.first, self.last)
+        write!(f, "{}-{}", self.0.first(), self.0.last())
     }
 }
 
@@ -89,12 +78,13 @@ impl Pool {
     fn parse(field: &'static str, config: &IpConfig) -> Result<Self, String> {
         let ranges: Vec<Range> =
             config.addresses.iter().map(|text| text.parse()).collect::<Result<_, _>>()?;
-        let first = ranges.first().ok_or("addresses is empty")?.first;
+        let first = ranges.first().ok_or("addresses is empty")?.0.first();
         let subnet = IpNet::new(first, config.prefix)
             .map_err(|_| format!("prefix {} is too long for {first}", config.prefix))?
             .trunc();
-        if let Some(outside) = ranges.iter().find(|r| !subnet.contains(&r.first) || !subnet.contains(&r.last))
-        {
+        let is_inside =
+            |Range(range): &Range| subnet.contains(&range.first()) && subnet.contains(&range.last());
+        if let Some(outside) = ranges.iter().find(|range| !is_inside(range)) {
             return Err(format!("{outside} is not within {subnet}: check prefix"));
         }
         let gateway = config.gateway.as_ref().map(|gateway| gateway.0.parse::<IpAddr>()).transpose();

@@ -4,7 +4,10 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{CloudControllerManager, Condition, Initialization, Ip, IpConfig, LoadBalancer, Name, yes};
+use super::upstream::Cluster;
+use super::{
+    CloudControllerManager, Condition, Initialization, Ip, IpConfig, LoadBalancer, Name, is_listed, yes,
+};
 
 /// Where a cluster's VMs run, and how they are addressed.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -194,6 +197,18 @@ pub struct HeldRanges {
 }
 
 impl PveClusterSpec {
+    /// The endpoint that has been published: here, or else on the Cluster.
+    pub fn endpoint(&self, cluster: &Cluster) -> Option<Endpoint> {
+        self.control_plane_endpoint.clone().or_else(|| cluster.endpoint())
+    }
+
+    /// Whether the cluster's lists of hosts let this one take new VMs.
+    pub fn allows(&self, host: &str) -> bool {
+        (self.allowed_nodes.is_empty() || is_listed(&self.allowed_nodes, host))
+            && !is_listed(&self.denied_nodes, host)
+            && !is_listed(&self.maintenance_nodes, host)
+    }
+
     pub fn credentials_name(&self) -> Option<&str> {
         self.credentials_ref.as_ref().map(|secret| &*secret.name)
     }

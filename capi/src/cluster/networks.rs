@@ -18,8 +18,7 @@ pub fn of_nodes(spec: &PveClusterSpec, agents: &Networks) -> Vec<IpNet> {
 
 /// Nodes would route such a range into the cluster, and lose whatever else lives in it.
 pub fn check(spec: &PveClusterSpec, cluster: &Cluster, agents: &Networks) -> Result<(), Hindrance> {
-    let endpoint = spec.control_plane_endpoint.clone().or_else(|| cluster.endpoint());
-    let endpoint = endpoint.and_then(|endpoint| endpoint.host.parse::<IpAddr>().ok());
+    let endpoint = spec.endpoint(cluster).and_then(|endpoint| endpoint.host.parse::<IpAddr>().ok());
     let mut taken: Vec<_> = of_nodes(spec, agents).into_iter().map(|it| ("the nodes' network", it)).collect();
     taken.extend(agents.outside.iter().map(|network| ("the outside network", *network)));
     taken.extend(endpoint.map(|address| ("the control-plane endpoint", address.into())));

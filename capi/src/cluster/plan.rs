@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use crate::addresses::{Pool, Range};
 use crate::api::upstream::Cluster;
-use crate::api::{Endpoint, HeldRanges, OfferedDomain, PveClusterSpec, is_listed};
+use crate::api::{Endpoint, HeldRanges, OfferedDomain, PveClusterSpec};
 
 /// Why a cluster is not ready: a condition's reason and message.
 #[derive(Debug, PartialEq)]
@@ -33,7 +33,7 @@ pub fn wanted_ranges(
     let pools = Pool::all(spec).map_err(|error| Hindrance::trouble("InvalidSpec", error))?;
     let ranges: Vec<_> = pools.iter().flat_map(|pool| &pool.ranges).map(ToString::to_string).collect();
     let bridge = spec.bridge.as_ref().map(ToString::to_string);
-    let endpoint = spec.control_plane_endpoint.clone().or_else(|| cluster.endpoint()).map(|it| it.host);
+    let endpoint = spec.endpoint(cluster).map(|it| it.host);
     let endpoint = endpoint.filter(|host| host.parse::<IpAddr>().is_ok());
     let any = !ranges.is_empty() || endpoint.is_some();
     Ok(any.then_some(HeldRanges { site, bridge, vlan: spec.vlan, ranges, endpoint }))
@@ -73,19 +73,14 @@ pub fn check_endpoint(spec: &PveClusterSpec, cluster: &Cluster) -> Result<Endpoi
         Some(_) => "the agents have given no address yet: see the condition EndpointReady",
         None => "set loadBalancer, or controlPlaneEndpoint here or on the Cluster",
     };
-    let endpoint = spec.control_plane_endpoint.clone().or_else(|| cluster.endpoint());
-    endpoint.ok_or_else(|| Hindrance::waiting("WaitingForEndpoint", remedy))
+    spec.endpoint(cluster).ok_or_else(|| Hindrance::waiting("WaitingForEndpoint", remedy))
 }
 
 /// A domain with no usable host takes no control plane, which would otherwise wait there for ever.
 pub fn offered_domains(spec: &PveClusterSpec) -> Vec<OfferedDomain> {
-    let usable = |host: &str| {
-        let allowed = spec.allowed_nodes.is_empty() || is_listed(&spec.allowed_nodes, host);
-        allowed && !is_listed(&spec.denied_nodes, host) && !is_listed(&spec.maintenance_nodes, host)
-    };
     let offers = spec.failure_domains.iter().map(|domain| OfferedDomain {
         name: domain.name.to_string(),
-        control_plane: domain.control_plane && domain.nodes.iter().any(|host| usable(host)),
+        control_plane: domain.control_plane && domain.nodes.iter().any(|host| spec.allows(host)),
     });
     offers.collect()
 }

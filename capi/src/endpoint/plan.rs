@@ -27,7 +27,7 @@ pub struct Front {
 
 impl Front {
     pub fn new(spec: &PveClusterSpec, wanted: &LoadBalancer, cluster: &Cluster, record: &Record) -> Self {
-        let published = spec.control_plane_endpoint.clone().or_else(|| cluster.endpoint());
+        let published = spec.endpoint(cluster);
         let host = published.as_ref().map(|endpoint| &*endpoint.host).or(wanted.dns_name());
         let (literal, requested) = (host.and_then(address), wanted.address().and_then(address));
         let only_ipv6 = spec.ipv4_config.is_none() && spec.ipv6_config.is_some();

@@ -8,7 +8,7 @@ use pontoon_proxmox::{Guest, GuestConfig, Storage, VolumeId};
 use crate::api::{NetworkDevice, PveClusterSpec, PveMachineSpec, is_listed};
 use crate::cli::add_content;
 use crate::machine::Halt;
-use crate::machine::plan::{addressing, hardware, source};
+use crate::machine::plan::{addressing, default_iso_storage, hardware, source};
 
 const MAKE_VMS: &str = "VM.Audit VM.Allocate VM.PowerMgmt VM.Config.CPU VM.Config.Memory VM.Config.Disk \
                         VM.Config.Network VM.Config.CDROM VM.Config.Options VM.Config.HWType";
@@ -83,8 +83,8 @@ impl<'a> Survey<'a> {
         }
         let online = site.inventory.hosts.iter().filter(|host| host.online).map(|host| host.name.as_str());
         self.hosts = online
-            .filter(|host| allowed.iter().all(|names| names.is_empty() || is_listed(names, host)))
-            .filter(|host| !barred.iter().any(|names| is_listed(names, host)))
+            .filter(|host| cluster.allows(host) && !is_listed(&spec.denied_nodes, host))
+            .filter(|host| spec.allowed_nodes.is_empty() || is_listed(&spec.allowed_nodes, host))
             .collect();
         if self.hosts.is_empty() {
             let remedy = "widen allowedNodes, or shorten deniedNodes or maintenanceNodes";
@@ -222,14 +222,8 @@ impl<'a> Survey<'a> {
                 "make disks",
             ));
         }
-        let storages = &self.site.inventory.storages;
-        // As the provider chooses it.
-        let default_on = |host: &str| {
-            let usable = storages
-                .iter()
-                .filter(|storage| storage.host == host && storage.available && storage.holds("iso"));
-            usable.min_by_key(|storage| (storage.shared, &storage.name)).map(|storage| storage.name.as_str())
-        };
+        let inventory = &self.site.inventory;
+        let default_on = |host: &str| default_iso_storage(inventory, host);
         let names: BTreeSet<_> = match self.cluster.iso_storage.as_deref() {
             Some(name) => {
                 self.check_storage(name, "iso");

@@ -194,9 +194,9 @@ impl Examination<'_> {
 /// Cluster API makes the Cluster a template's owner once it uses it. Before that, there is only the name to go by.
 fn belongs(template: &PveMachineTemplate, cluster: &PveCluster, is_alone: bool) -> bool {
     let own_name = cluster.name_any();
-    let name = owner(cluster, "Cluster").or(cluster_name(cluster)).unwrap_or(&own_name);
+    let name = cluster_name(cluster).unwrap_or(&own_name);
     template.namespace() == cluster.namespace()
-        && match owner(template, "Cluster").or(cluster_name(template)) {
+        && match cluster_name(template) {
             Some(user) => user == name,
             None if owner(template, "ClusterClass").is_some() => false,
             None => is_alone || template.name_any().starts_with(&format!("{name}-")),

@@ -16,6 +16,7 @@ mod tests;
 
 pub use create::CSI_VMID;
 pub use identity::{Identity, identify};
+pub use placement::default_iso_storage;
 pub use running::{join_deadline, reported_addresses};
 pub use tasks::{Outcome, conclude};
 

@@ -84,6 +84,12 @@ pub fn choose(facts: Facts) -> Planned<Choice> {
     wait(Reason::NoHostFits, refusals.join("; "))
 }
 
+/// The ISO holds secrets, so it stays on one host if it can.
+pub fn default_iso_storage<'a>(inventory: &'a Inventory, host: &str) -> Option<&'a str> {
+    let usable = inventory.storages.iter().filter(|it| it.host == host && it.available && it.holds("iso"));
+    usable.min_by_key(|storage| (storage.shared, &storage.name)).map(|storage| storage.name.as_str())
+}
+
 impl<'a> Scene<'a> {
     fn host_of(&self, vm: &'a Vm) -> &'a str {
         match (vm.stage, self.inventory.guest(vm.vmid)) {
@@ -275,11 +281,8 @@ impl<'a> Scene<'a> {
         if let Some(name) = &self.cluster.iso_storage {
             return Ok(self.storage(host, name, "iso")?.name.clone());
         }
-        let usable =
-            self.inventory.storages.iter().filter(|s| s.host == host && s.available && s.holds("iso"));
-        // The ISO holds secrets, so it stays on one host if it can.
-        let first = usable.min_by_key(|storage| (storage.shared, &storage.name));
-        first.map(|storage| storage.name.clone()).ok_or(Unfit::Because("no storage takes ISO images".into()))
+        let default = default_iso_storage(self.inventory, host);
+        default.map(String::from).ok_or(Unfit::Because("no storage takes ISO images".into()))
     }
 
     fn check_bridges(&self, host: &str, template: &GuestConfig) -> Result<(), Unfit> {
