@@ -23,6 +23,7 @@ mod records;
 mod secrets;
 mod seed;
 mod settings;
+mod site;
 #[cfg(test)]
 mod stored_formats;
 

@@ -22,10 +22,10 @@ use crate::agents::Agents;
 use crate::api::keys::CLUSTER_FINALIZER;
 use crate::api::upstream::{Cluster, MANAGED_BY, cluster_name, is_deleting, is_paused, owner};
 use crate::api::{Condition, HeldRanges, Initialization, PveCluster};
-use crate::connections::site;
 use crate::context::{Context, Error, cached};
 use crate::objects::{has_finalizer, set_finalizer, set_status};
 use crate::records::mark_if_copy;
+use crate::site::site;
 use crate::{delivery, endpoint};
 
 pub async fn reconcile(cached_object: Arc<PveCluster>, context: Arc<Context>) -> Result<Action, Error> {

@@ -11,8 +11,8 @@ use super::plan::{Identity, identify};
 use super::record::{Operation, Pending, Record, Vm};
 use super::{Pass, Reason};
 use crate::api::upstream::{Claim, ClaimedAddress, is_deleting};
-use crate::connections::{is_same_site, site};
 use crate::context::Error;
+use crate::site::{is_same_site, site};
 
 impl Pass<'_> {
     pub(super) async fn observe(&mut self, look: Look) -> Result<(), Error> {

@@ -68,7 +68,7 @@ pub struct Address {
 pub struct Vm {
     pub vmid: VmId,
     pub stage: Stage,
-    /// Which Proxmox cluster: see [`crate::connections::site`].
+    /// Which Proxmox cluster: see [`crate::site::site`].
     pub site: String,
     /// Where the VM was last seen, or is first expected.
     pub host: String,

@@ -3,6 +3,7 @@
 mod host;
 mod order;
 mod plan;
+mod progress;
 
 use std::process::ExitCode;
 use std::time::Duration;

@@ -9,10 +9,10 @@ use kube::ResourceExt;
 use crate::addresses::Pool;
 use crate::api::upstream::{ClaimSpec, ClaimedAddressSpec, MANAGED_BY};
 use crate::api::{NetworkDevice, PveCluster, PveClusterSpec, PveMachineSpec};
-use crate::connections::site;
 use crate::machine::facts::{ClaimState, Facts, Look};
 use crate::machine::record::Address;
 use crate::machine::step::{Action, Effect, Planned, Reason, wait};
+use crate::site::site;
 
 /// The machine's devices in the order of their numbers, with the cluster's defaults filled in.
 pub fn devices(spec: &PveMachineSpec, cluster: &PveClusterSpec) -> Vec<NetworkDevice> {

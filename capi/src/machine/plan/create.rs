@@ -10,12 +10,12 @@ use super::identity::{Found, find, is_half_made};
 use super::placement::{self, Choice};
 use super::tasks::{self, note_failed_creation};
 use super::{addressing, hardware, sweep};
-use crate::connections::is_same_site;
 use crate::machine::facts::{Facts, Look, Shelf};
 use crate::machine::record::{Placement, Stage, Vm};
 use crate::machine::step::{Action, Call, Planned, Reason, wait, wait_until};
 use crate::seed::hostname;
 use crate::settings::after;
+use crate::site::is_same_site;
 
 /// The CSI plugin names its volumes after this VMID, so destroying a VM that had it would destroy them.
 pub const CSI_VMID: u32 = 9999;

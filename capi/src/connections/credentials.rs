@@ -1,12 +1,9 @@
-//! Proxmox credentials, and one client for each set of them.
+//! Proxmox credentials, from a Secret or from the environment.
 
-use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
 
 use k8s_openapi::api::core::v1::Secret;
-use pontoon_manager::CallMetrics;
-use pontoon_proxmox::{CallObserver, CallReport, Client, ClusterStatus, Credentials, Settings, Source, Tls};
+use pontoon_proxmox::{Credentials, Settings, Source, Tls};
 
 /// Credentials as they were given, not yet checked.
 #[derive(Clone, Default, PartialEq)]
@@ -76,58 +73,6 @@ impl CredentialText {
     }
 }
 
-/// Keeps a client's connections, and its knowledge of which URL answers, until its credentials change.
-pub struct Connections {
-    clients: Mutex<HashMap<String, (CredentialText, Client)>>,
-    on_call: CallObserver,
-}
-
-impl Connections {
-    pub fn new(calls: CallMetrics) -> Self {
-        let on_call = Arc::new(move |call: CallReport<'_>| {
-            let labels = [("method", call.method), ("route", call.route)];
-            calls.record(&labels, call.elapsed, call.error.map(|kind| kind.as_str()));
-        });
-        Self { clients: Mutex::default(), on_call }
-    }
-
-    /// `origin` names where the text came from.
-    pub fn client(&self, origin: &str, text: &CredentialText) -> Result<Client, String> {
-        let mut clients = self.clients.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, client)) = clients.get(origin).filter(|(known, _)| known == text) {
-            return Ok(client.clone());
-        }
-        let settings =
-            text.settings().map(|settings| Settings { on_call: Some(self.on_call.clone()), ..settings });
-        let client = settings.and_then(|settings| Client::new(settings).map_err(|error| error.to_string()));
-        let client = client.map_err(|error| format!("{origin}: {error}"))?;
-        clients.insert(origin.into(), (text.clone(), client.clone()));
-        Ok(client)
-    }
-
-    pub fn forget(&self, origin: &str) {
-        self.clients.lock().unwrap_or_else(PoisonError::into_inner).remove(origin);
-    }
-}
-
-/// Tells Proxmox clusters apart, whichever URL reaches them. Names alone do not: many are called `pve`.
-pub fn site(status: &ClusterStatus) -> String {
-    let first = status.hosts.iter().min_by_key(|host| host.id);
-    let name = status.name.as_deref().or(first.map(|host| host.name.as_str())).unwrap_or_default();
-    match first.and_then(|host| host.ip.as_ref()) {
-        Some(ip) => format!("{name}@{ip}"),
-        None => name.into(),
-    }
-}
-
-/// Whether a site that was recorded earlier is this one. A cluster is known by its name, since its
-/// first host may go; and a standalone host may since have joined one.
-pub fn is_same_site(recorded: &str, status: &ClusterStatus) -> bool {
-    let (name, ip) = recorded.split_once('@').map_or((recorded, None), |(name, ip)| (name, Some(ip)));
-    status.name.as_deref() == Some(name)
-        || status.hosts.iter().any(|host| host.name == name && host.ip.as_deref() == ip)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -140,25 +85,6 @@ mod tests {
 
     const CAPMOX: [(&str, &str); 3] =
         [("url", "https://a:8006\n"), ("token", "k8s@pve!t"), ("secret", "s3cret")];
-
-    #[test]
-    fn a_site_outlasts_changes_of_membership_but_not_a_namesake() {
-        let status = |name: Option<&str>, host: &str, ip: &str| {
-            let host =
-                pontoon_proxmox::HostStatus { name: host.into(), id: 1, ip: Some(ip.into()), online: true };
-            ClusterStatus { name: name.map(String::from), authoritative: true, hosts: vec![host] }
-        };
-        let (alone, lab) = (status(None, "pve", "192.0.2.1"), status(Some("lab"), "pve", "192.0.2.1"));
-        for (then, now, same) in [
-            (&alone, &alone, true),
-            (&alone, &lab, true),
-            (&alone, &status(None, "pve", "192.0.2.2"), false),
-            (&lab, &status(Some("lab"), "pve2", "192.0.2.2"), true),
-            (&lab, &status(Some("other"), "pve", "192.0.2.1"), false),
-        ] {
-            assert_eq!(is_same_site(&site(then), now), same, "{then:?} {now:?}");
-        }
-    }
 
     #[test]
     fn launchbox_keys_mean_what_capmox_keys_do() {

@@ -1,0 +1,45 @@
+//! One Proxmox client for each set of credentials.
+
+mod credentials;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use pontoon_manager::CallMetrics;
+use pontoon_proxmox::{CallObserver, CallReport, Client, Settings};
+
+pub use self::credentials::CredentialText;
+
+/// Keeps a client's connections, and its knowledge of which URL answers, until its credentials change.
+pub struct Connections {
+    clients: Mutex<HashMap<String, (CredentialText, Client)>>,
+    on_call: CallObserver,
+}
+
+impl Connections {
+    pub fn new(calls: CallMetrics) -> Self {
+        let on_call = Arc::new(move |call: CallReport<'_>| {
+            let labels = [("method", call.method), ("route", call.route)];
+            calls.record(&labels, call.elapsed, call.error.map(|kind| kind.as_str()));
+        });
+        Self { clients: Mutex::default(), on_call }
+    }
+
+    /// `origin` names where the text came from.
+    pub fn client(&self, origin: &str, text: &CredentialText) -> Result<Client, String> {
+        let mut clients = self.clients.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, client)) = clients.get(origin).filter(|(known, _)| known == text) {
+            return Ok(client.clone());
+        }
+        let settings =
+            text.settings().map(|settings| Settings { on_call: Some(self.on_call.clone()), ..settings });
+        let client = settings.and_then(|settings| Client::new(settings).map_err(|error| error.to_string()));
+        let client = client.map_err(|error| format!("{origin}: {error}"))?;
+        clients.insert(origin.into(), (text.clone(), client.clone()));
+        Ok(client)
+    }
+
+    pub fn forget(&self, origin: &str) {
+        self.clients.lock().unwrap_or_else(PoisonError::into_inner).remove(origin);
+    }
+}
