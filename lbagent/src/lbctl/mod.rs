@@ -8,6 +8,7 @@ mod diff;
 mod drain;
 mod edit;
 mod exit;
+mod failover;
 mod legacy;
 mod manual;
 mod output;
@@ -56,11 +57,11 @@ async fn run(Cli { global, command }: Cli) -> Result {
         Command::Apply(args) => apply::apply(session, args).await,
         Command::Export { names } => apply::export(&session()?, &names).await,
         Command::Drain(args) => drain::run(&session()?, args).await,
-        Command::Status => status::status(&session()?).await,
+        Command::Status => status::run(&session()?).await,
         Command::Top(args) => top::run(&session()?, args).await,
         Command::Cert(command) => cert::run(&session()?, command).await,
         Command::Owner { command } => owner::run(&session()?, command.unwrap_or_default()).await,
-        Command::Failover => status::failover(&session()?).await,
+        Command::Failover => failover::run(&session()?).await,
         Command::Completions { shell } => manual::completions(shell),
         Command::Man { dir } => manual::man(dir.as_deref()),
     }

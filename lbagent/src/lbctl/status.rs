@@ -1,4 +1,4 @@
-//! `lbctl status` and `lbctl failover`.
+//! `lbctl status`.
 
 use std::time::Duration;
 
@@ -47,7 +47,7 @@ struct Pool {
     size: u64,
 }
 
-pub async fn status(session: &Session) -> Result {
+pub async fn run(session: &Session) -> Result {
     let mut status = Status::look(session).await?;
     for _ in 1..LOOKS {
         if status.problems.iter().any(|problem| problem.kind.may_pass()) {
@@ -150,37 +150,4 @@ impl Status {
         parts.extend(self.healthy.then(|| "No problems.".to_owned()));
         parts.join("\n\n")
     }
-}
-
-#[derive(Serialize)]
-struct Handover {
-    from: String,
-    /// Absent if lbctl does not have the new active agent's address.
-    to: Option<String>,
-}
-
-pub async fn failover(session: &Session) -> Result {
-    let old = session.active().await?;
-    let from = old.status.name.clone();
-    match old.status.role() {
-        Role::Active => old.call(async |mut agent| agent.failover(v1::Empty {}).await).await?,
-        Role::Alone => {
-            return Err(Exit::Refused.because(format!("{from} is alone, so no agent can take over")));
-        }
-        _ => {
-            return Err(Exit::Refused.because("none of the agents that answer is active: see `lbctl status`"));
-        }
-    };
-    let new = session
-        .survey()
-        .await?
-        .agents
-        .into_iter()
-        .find(|agent| agent.is_active() && agent.status.name != from);
-    session.format.print(
-        &Handover { from, to: new.map(|agent| agent.status.name) },
-        |Handover { from, to }| {
-            output::harmless(&format!("{} has taken over from {from}", to.as_deref().unwrap_or("A peer")))
-        },
-    )
 }

@@ -5,8 +5,10 @@
 mod authority;
 pub mod files;
 mod identity;
+mod inspect;
 mod key;
 mod listener;
+mod loaded;
 pub mod pem;
 mod server;
 #[cfg(test)]
@@ -18,9 +20,10 @@ use std::time::Duration;
 
 pub use authority::{Authority, Issued};
 pub use identity::{Identity, Scope, parse_serial};
+pub use inspect::{Report, inspect};
 pub use key::{Key, Request};
 pub use listener::{Connection, MAX_CONNECTIONS, MAX_HANDSHAKES};
-pub use server::{Pki, Report, inspect};
+pub use server::Pki;
 
 const DAY: Duration = Duration::from_hours(24);
 pub const CA_VALIDITY: Duration = DAY.saturating_mul(20 * 365);

@@ -1,22 +1,17 @@
 //! The certificates that a running agent serves with: loaded, followed on disk, and renewed.
 
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use rustls::crypto::CryptoProvider;
-use rustls::pki_types::CertificateDer;
-use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
-use rustls::sign::{CertifiedKey, SingleCertAndKey};
-use rustls::{RootCertStore, ServerConfig};
+use rustls::ServerConfig;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::authority::{hosts, is_signed_by};
-use super::pem::Pem;
-use super::{Authority, DAY, Error, Identity, Key, files};
+use super::authority::hosts;
+use super::loaded::{Files, Loaded};
+use super::{Authority, DAY, Error, Identity, files};
 use crate::config::Auth;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
@@ -128,146 +123,4 @@ impl Pki {
     fn loaded(&self) -> Arc<Loaded> {
         Arc::clone(&self.state.borrow().loaded)
     }
-}
-
-#[expect(deprecated, reason = "ring lacks post-quantum algorithms, but needs no C library")]
-pub(super) fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
-}
-
-#[derive(PartialEq)]
-struct Files {
-    cert: Pem,
-    key: Pem,
-    ca: Pem,
-    /// The agent serves without it, so its absence is a reason to give rather than an error.
-    ca_key: Result<Pem, String>,
-}
-
-impl Files {
-    fn read(auth: &Auth) -> Result<Self, Error> {
-        Ok(Self {
-            cert: Pem::read(&auth.cert)?,
-            key: Pem::read(&auth.key)?,
-            ca: Pem::read(&auth.ca)?,
-            ca_key: Pem::read(&auth.ca_key).map_err(|error| error.to_string()),
-        })
-    }
-}
-
-struct Loaded {
-    files: Files,
-    tls: Arc<ServerConfig>,
-    key: Key,
-    leaf: CertificateDer<'static>,
-    identity: Identity,
-    /// The trusted CA that lasts longest.
-    ca: Option<Identity>,
-    authority: Result<Arc<Authority>, String>,
-}
-
-impl Loaded {
-    fn new(files: Files) -> Result<Self, Error> {
-        let key = files.key.key()?;
-        let mut chain = files.cert.certificates()?;
-        let leaf = chain.iter().position(|der| key.belongs_to(der)).ok_or_else(|| {
-            files.key.problem(format!("is not the key of the certificate in {}", files.cert.path().display()))
-        })?;
-        chain[..=leaf].rotate_right(1);
-        let leaf = chain[0].clone();
-
-        let unusable =
-            |cause: &dyn std::fmt::Display| files.ca.problem(format!("cannot serve as a CA: {cause}"));
-        let trusted = files.ca.certificates()?;
-        let ca = trusted.iter().filter_map(|der| Identity::of(der).ok()).max_by_key(|ca| ca.not_after);
-        let mut roots = RootCertStore::empty();
-        trusted.into_iter().try_for_each(|der| roots.add(der)).map_err(|cause| unusable(&cause))?;
-        let provider = provider();
-        let verifier = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), Arc::clone(&provider))
-            .build()
-            .map_err(|cause| unusable(&cause))?;
-        let mut tls = ServerConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()
-            .map_err(|cause| unusable(&cause))?
-            .with_client_cert_verifier(verifier)
-            .with_cert_resolver(Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain, key.tls()))));
-        tls.alpn_protocols = vec![b"h2".to_vec()];
-        // A resumed session would skip the check of the client's certificate.
-        tls.session_storage = Arc::new(NoServerSessionStorage {});
-        tls.send_tls13_tickets = 0;
-
-        let authority = files.ca_key.clone().and_then(|ca_key| {
-            Authority::new(&files.ca, &ca_key).map(Arc::new).map_err(|error| error.to_string())
-        });
-        let identity = Identity::of(&leaf).map_err(|error| error.in_file(files.cert.path()))?;
-        Ok(Self { files, tls: Arc::new(tls), key, leaf, identity, ca, authority })
-    }
-
-    /// A certificate from another CA is somebody else's to renew: our clients may trust only that CA.
-    fn renewer(&self) -> Option<&Authority> {
-        self.authority.as_deref().ok().filter(|authority| authority.has_signed(&self.leaf))
-    }
-
-    fn expiry_warnings(&self, now: Timestamp) -> Vec<String> {
-        let own = self.identity.expiry_warning(now).map(|when| {
-            let remedy = match self.renewer() {
-                Some(_) => "a running agent renews it if it may write to that file",
-                None => "replace it, or put the key of the CA that issued it at `grpc.auth.caKey`",
-            };
-            format!("the agent's certificate {} {when}: {remedy}", self.files.cert.path().display())
-        });
-        let ca = self.ca.as_ref().and_then(|ca| ca.expiry_warning(now)).map(|when| {
-            let path = self.files.ca.path().display();
-            format!("the CA's certificate {path} {when}: replace the CA, as docs/certificates.md describes")
-        });
-        own.into_iter().chain(ca).collect()
-    }
-}
-
-/// What `lbagent check` says about the certificates.
-#[derive(Debug, Default)]
-pub struct Report {
-    /// These keep the agent from starting.
-    pub errors: Vec<String>,
-    pub warnings: Vec<String>,
-    /// What the agent's certificate is good for.
-    pub hosts: Vec<String>,
-    pub can_issue: bool,
-}
-
-/// Examines the files, and changes none.
-pub fn inspect(auth: &Auth, now: Timestamp) -> Report {
-    let mut report = Report::default();
-    let faults = [
-        Pem::read(&auth.cert).and_then(|pem| pem.certificates()).err(),
-        Pem::read(&auth.key).and_then(|pem| pem.key()).err(),
-        Pem::read(&auth.ca).and_then(|pem| pem.certificates()).err(),
-    ];
-    report.errors.extend(faults.iter().flatten().map(Error::to_string));
-    if !report.errors.is_empty() {
-        return report;
-    }
-    let loaded = match Files::read(auth).and_then(Loaded::new) {
-        Ok(loaded) => loaded,
-        Err(error) => return Report { errors: vec![error.to_string()], ..report },
-    };
-
-    report.hosts = hosts(&loaded.leaf).unwrap_or_default();
-    report.can_issue = loaded.authority.is_ok();
-    report.warnings = loaded.expiry_warnings(now);
-    if let Err(reason) = &loaded.authority {
-        report.warnings.push(format!("the agent will neither issue nor renew certificates: {reason}"));
-    }
-    let chain = loaded.files.cert.certificates().unwrap_or_default();
-    let trusted = loaded.files.ca.certificates().unwrap_or_default();
-    if !chain.iter().any(|der| trusted.iter().any(|ca| is_signed_by(der, ca))) {
-        let (cert, ca) = (auth.cert.display(), auth.ca.display());
-        report.warnings.push(format!("{cert} is not from the CA in {ca}, so lbctl and peers will refuse it"));
-    }
-    for path in [&auth.key, &auth.ca_key] {
-        if path.metadata().is_ok_and(|metadata| metadata.mode() & 0o077 != 0) {
-            report.warnings.push(format!("other users can read a key: run `chmod 600 {}`", path.display()));
-        }
-    }
-    report
 }

@@ -92,7 +92,7 @@ impl Server {
     async fn dial(&self, client: Option<&Pem>) -> TlsStream<TcpStream> {
         let mut roots = rustls::RootCertStore::empty();
         roots.add_parsable_certificates(self.ca.certificates().unwrap());
-        let provider = server::provider();
+        let provider = loaded::provider();
         let builder = rustls::ClientConfig::builder_with_provider(provider);
         let builder = builder.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
         let config = match client {

@@ -1,0 +1,108 @@
+//! One reading of the files that `grpc.auth` names, and what is served from it.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::CertificateDer;
+use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{RootCertStore, ServerConfig};
+
+use super::pem::Pem;
+use super::{Authority, Error, Identity, Key};
+use crate::config::Auth;
+
+#[expect(deprecated, reason = "ring lacks post-quantum algorithms, but needs no C library")]
+pub fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+#[derive(PartialEq)]
+pub struct Files {
+    pub cert: Pem,
+    key: Pem,
+    pub ca: Pem,
+    /// The agent serves without it, so its absence is a reason to give rather than an error.
+    ca_key: Result<Pem, String>,
+}
+
+impl Files {
+    pub fn read(auth: &Auth) -> Result<Self, Error> {
+        Ok(Self {
+            cert: Pem::read(&auth.cert)?,
+            key: Pem::read(&auth.key)?,
+            ca: Pem::read(&auth.ca)?,
+            ca_key: Pem::read(&auth.ca_key).map_err(|error| error.to_string()),
+        })
+    }
+}
+
+pub struct Loaded {
+    pub files: Files,
+    pub tls: Arc<ServerConfig>,
+    pub key: Key,
+    pub leaf: CertificateDer<'static>,
+    pub identity: Identity,
+    /// The trusted CA that lasts longest.
+    ca: Option<Identity>,
+    pub authority: Result<Arc<Authority>, String>,
+}
+
+impl Loaded {
+    pub fn new(files: Files) -> Result<Self, Error> {
+        let key = files.key.key()?;
+        let mut chain = files.cert.certificates()?;
+        let leaf = chain.iter().position(|der| key.belongs_to(der)).ok_or_else(|| {
+            files.key.problem(format!("is not the key of the certificate in {}", files.cert.path().display()))
+        })?;
+        chain[..=leaf].rotate_right(1);
+        let leaf = chain[0].clone();
+
+        let unusable =
+            |cause: &dyn std::fmt::Display| files.ca.problem(format!("cannot serve as a CA: {cause}"));
+        let trusted = files.ca.certificates()?;
+        let ca = trusted.iter().filter_map(|der| Identity::of(der).ok()).max_by_key(|ca| ca.not_after);
+        let mut roots = RootCertStore::empty();
+        trusted.into_iter().try_for_each(|der| roots.add(der)).map_err(|cause| unusable(&cause))?;
+        let provider = provider();
+        let verifier = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), Arc::clone(&provider))
+            .build()
+            .map_err(|cause| unusable(&cause))?;
+        let mut tls = ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .map_err(|cause| unusable(&cause))?
+            .with_client_cert_verifier(verifier)
+            .with_cert_resolver(Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain, key.tls()))));
+        tls.alpn_protocols = vec![b"h2".to_vec()];
+        // A resumed session would skip the check of the client's certificate.
+        tls.session_storage = Arc::new(NoServerSessionStorage {});
+        tls.send_tls13_tickets = 0;
+
+        let authority = files.ca_key.clone().and_then(|ca_key| {
+            Authority::new(&files.ca, &ca_key).map(Arc::new).map_err(|error| error.to_string())
+        });
+        let identity = Identity::of(&leaf).map_err(|error| error.in_file(files.cert.path()))?;
+        Ok(Self { files, tls: Arc::new(tls), key, leaf, identity, ca, authority })
+    }
+
+    /// A certificate from another CA is somebody else's to renew: our clients may trust only that CA.
+    pub fn renewer(&self) -> Option<&Authority> {
+        self.authority.as_deref().ok().filter(|authority| authority.has_signed(&self.leaf))
+    }
+
+    pub fn expiry_warnings(&self, now: Timestamp) -> Vec<String> {
+        let own = self.identity.expiry_warning(now).map(|when| {
+            let remedy = match self.renewer() {
+                Some(_) => "a running agent renews it if it may write to that file",
+                None => "replace it, or put the key of the CA that issued it at `grpc.auth.caKey`",
+            };
+            format!("the agent's certificate {} {when}: {remedy}", self.files.cert.path().display())
+        });
+        let ca = self.ca.as_ref().and_then(|ca| ca.expiry_warning(now)).map(|when| {
+            let path = self.files.ca.path().display();
+            format!("the CA's certificate {path} {when}: replace the CA, as docs/certificates.md describes")
+        });
+        own.into_iter().chain(ca).collect()
+    }
+}
