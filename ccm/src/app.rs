@@ -1,4 +1,4 @@
-//! Starts the controllers, and starts them again when their part of the cloud config changes.
+//! Starts the controllers. The Nodes' start again on any change of the cloud config, the Services' on one of `lbmanager`.
 
 use std::{future::pending, process::ExitCode, sync::Arc};
 

@@ -1,4 +1,4 @@
-//! The `completions` and `man` commands.
+//! The `completions` and `man` commands, and how any command prints.
 
 use std::{io::Write, path::PathBuf};
 

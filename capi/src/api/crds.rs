@@ -30,6 +30,7 @@ pub fn crds_yaml() -> anyhow::Result<String> {
         if let Some(rules) = rules {
             rules.extend(transition_rules);
         } else if let Some(spec) = schema["properties"]["spec"].as_object_mut() {
+            // Indexing for the rules has left a null in their place.
             spec.retain(|_, value| !value.is_null());
         }
         crd.sort_all_objects();

@@ -53,7 +53,7 @@ pub struct Entry {
 pub enum Work {
     /// The lists show something new.
     Lookup,
-    /// The lists show nothing new, so nothing remembered is to be trusted.
+    /// The lists show nothing new, but it is the Node's turn. Unlike a lookup, it holds up no deletion.
     Recheck,
     Write,
     Delete,

@@ -41,7 +41,7 @@ pub enum Action {
     /// Store the record, whose `pending` announces the call, then make the call.
     Begin(Box<Record>, Box<Call>),
     Do(Effect),
-    /// Forget a volume or a VM that we cannot safely remove, and say so.
+    /// Forget a volume that we cannot safely remove, and say so.
     Abandon(Box<Record>, String),
     /// Drop the finalizer.
     Release,

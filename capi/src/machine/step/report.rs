@@ -42,7 +42,7 @@ pub enum Reason {
     DeletingVolume,
     /// The outcome of a call is unknown, and it may still be on its way.
     Settling,
-    /// Someone else got the VMID first.
+    /// An attempt came to nothing through no fault of the spec, as when someone else got the VMID first.
     Retrying,
 
     InvalidSpec,
