@@ -18,12 +18,13 @@ use pontoon_manager::{Leadership, Recorder, describe};
 use pontoon_proxmox::{Finder, Inventory};
 use tokio::{sync::Semaphore, task::JoinSet, time::sleep_until};
 use tracing::{debug, info, warn};
+use uuid::Uuid;
 
 use super::{
     Metrics, PAGE_SIZE, Settings,
     apply::{CONCURRENT_WRITES, Writer},
     facts::NodeFacts,
-    locate::{Cloud, Inquiry, may_match_by_name},
+    locate::{Cloud, Inquiry},
     plan::plan,
     roster::{Held, Roster, SETTLING, Work},
     survey::Survey,
@@ -201,8 +202,9 @@ impl Controller {
 
     fn round(&mut self, region: &str, asked: Instant) {
         let round = self.roster.round(region, &self.survey, &self.shared.settings, asked, Instant::now());
+        let claimed = self.roster.entries().filter_map(|entry| entry.node.identity.system_uuid).collect();
         for (uid, work) in round.jobs {
-            self.look_up(uid, work);
+            self.look_up(uid, work, Arc::clone(&claimed));
         }
         self.metrics.held.set(round.held.as_ref().map_or(0, |held| held.nodes.len() as i64));
         self.metrics.count(&self.roster);
@@ -214,18 +216,13 @@ impl Controller {
         }
     }
 
-    fn look_up(&mut self, uid: String, work: Work) {
+    fn look_up(&mut self, uid: String, work: Work, claimed: Arc<[Uuid]>) {
         let Some(entry) = self.roster.get(&uid) else { return };
         // A region that had failed by then may answer by now.
         let earlier = &self.survey_of_absence;
         let is_whole = || earlier.regions().all(|region| earlier.inventory(region).is_ok());
         let survey = if work == Work::Delete && is_whole() { earlier } else { &self.survey };
         let (node, survey, shared) = (entry.node.clone(), survey.clone(), self.shared.clone());
-        let others = self.roster.entries().filter(|other| other.node.uid != uid);
-        let claimed: Vec<_> = match may_match_by_name(&node) {
-            true => others.filter_map(|other| other.node.identity.system_uuid).collect(),
-            false => Vec::new(),
-        };
         debug!(node = node.name, ?work, "asking Proxmox");
         let (metrics, started) = (self.metrics.clone(), Instant::now());
         self.tasks.spawn(async move {

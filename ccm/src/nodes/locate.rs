@@ -34,7 +34,7 @@ pub struct Inquiry<'a> {
     pub node: &'a NodeFacts,
     pub survey: &'a Survey,
     pub rules: &'a AddressRules,
-    /// The system UUIDs of other Nodes, whose VMs cannot be this Node's by name.
+    /// Every Node's system UUID, this one's too. Another Node's VM cannot be this Node's by name.
     pub claimed: &'a [Uuid],
 }
 
@@ -211,9 +211,12 @@ impl Cloud {
             let found = finder.find_by_name(survey.inventory(region)?, &node.name).await?;
             matches.extend(found.map(|found| (region.as_str(), found)));
         }
+        let is_anothers = |uuid: Uuid| {
+            let claims = claimed.iter().filter(|claim| **claim == uuid).count();
+            claims > usize::from(node.identity.system_uuid == Some(uuid))
+        };
         Ok(only(matches, "name")?.filter(|(_, found)| {
-            found.guest.power != Power::Stopped
-                && !found.config.uuid().is_some_and(|uuid| claimed.contains(&uuid))
+            found.guest.power != Power::Stopped && !found.config.uuid().is_some_and(is_anothers)
         }))
     }
 
@@ -237,7 +240,7 @@ impl Cloud {
     }
 }
 
-pub fn may_match_by_name(node: &NodeFacts) -> bool {
+fn may_match_by_name(node: &NodeFacts) -> bool {
     node.defers_to_cloud() && node.identity.provider_id == Ok(None) && node.identity.record.is_none()
 }
 
