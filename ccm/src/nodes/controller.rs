@@ -21,7 +21,7 @@ use tracing::{debug, info, warn};
 use uuid::Uuid;
 
 use super::{
-    Metrics, PAGE_SIZE, Settings,
+    Metrics, Settings,
     apply::{CONCURRENT_WRITES, Writer},
     facts::NodeFacts,
     locate::{Cloud, Inquiry},
@@ -29,6 +29,7 @@ use super::{
     roster::{Held, Roster, SETTLING, Work},
     survey::Survey,
     verdict::{Cause, Doubt, Verdict},
+    watch_config,
 };
 use crate::config::Cluster;
 
@@ -44,8 +45,7 @@ pub async fn run(
     metrics: Metrics,
 ) -> anyhow::Result<()> {
     let nodes = Api::<Node>::all(client.clone());
-    let mut watch =
-        pin!(watcher(nodes.clone(), watcher::Config::default().page_size(PAGE_SIZE)).default_backoff());
+    let mut watch = pin!(watcher(nodes.clone(), watch_config()).default_backoff());
     let writer = Writer {
         nodes,
         leadership,

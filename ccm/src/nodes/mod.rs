@@ -24,12 +24,21 @@ mod verdict;
 
 use std::time::Duration;
 
+use kube::runtime::watcher;
+
 pub use self::{controller::run, facts::NodeFacts, metrics::Metrics, names::is_label_value};
 use crate::config::NodeSettings;
 
 /// Objects in one page of a list. A parsed page is far larger than all that is kept of it, and the allocator holds
 /// on to that peak, so this sets the process's memory.
 pub const PAGE_SIZE: u32 = 100;
+
+/// Bounds the wait on a connection that has silently died, as those through a rebooted agent do.
+const WATCH_SECONDS: u32 = 30;
+
+pub fn watch_config() -> watcher::Config {
+    watcher::Config::default().timeout(WATCH_SECONDS).page_size(PAGE_SIZE)
+}
 
 #[derive(Clone, Debug)]
 pub struct Settings {

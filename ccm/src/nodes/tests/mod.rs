@@ -111,3 +111,8 @@ fn survey(mut guests: Vec<Guest>) -> Survey {
     survey.update(REGION, Ok(Inventory { hosts, guests, storages: vec![], taken_at: Instant::now() }));
     survey
 }
+
+#[test]
+fn a_silent_watch_is_given_up_within_a_minute() {
+    assert!(super::watch_config().timeout.is_some_and(|seconds| seconds < 60));
+}
