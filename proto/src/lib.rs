@@ -10,6 +10,7 @@ pub mod limits;
 pub mod manifest;
 mod name;
 mod spec;
+mod status;
 mod wire;
 
 pub use address::{AddressRange, Family};

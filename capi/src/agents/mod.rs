@@ -143,8 +143,8 @@ impl Agents {
 
     /// The owner's listeners with their backends, if the agent that carries the traffic is among us.
     pub async fn active_listeners(&self, owner: String) -> Reply<Option<Vec<v1::ListenerStatus>>> {
-        let is_active = |agent: &&Agent| matches!(agent.status.role(), v1::Role::Active | v1::Role::Alone);
-        let Some(Agent { address, connection, .. }) = self.all().into_iter().find(is_active) else {
+        let active = self.all().into_iter().find(|agent| agent.status.is_active());
+        let Some(Agent { address, connection, .. }) = active else {
             return Ok(None);
         };
         let request = v1::ListRequest { owner, name: String::new(), with_backends: true };

@@ -10,7 +10,7 @@ use pontoon_manager::doctor::{AgentFacts, EXIT_CODES, Report, ReportFlags};
 use pontoon_proto::{
     client::{Credentials, Group},
     input::read_pem,
-    v1::{AgentStatus, Empty, Role},
+    v1::{AgentStatus, Empty},
 };
 use pontoon_proxmox::checkup::{Finding, Site};
 
@@ -88,8 +88,8 @@ async fn examine_agents(report: &mut Report, LoadBalancers { agents, tls, .. }: 
     let answers =
         Group::new(agents.clone(), credentials).each(async |mut agent| agent.status(Empty {}).await).await;
     report.judge_agents(answers, |status: AgentStatus| AgentFacts {
-        serves: matches!(status.role(), Role::Alone | Role::Active),
-        has_room: status.pools.iter().any(|pool| pool.auto && pool.used < pool.size),
+        serves: status.is_active(),
+        has_room: status.has_room(),
         name: status.name,
         version: status.version,
         members: status.members,

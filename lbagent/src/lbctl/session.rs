@@ -4,7 +4,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use jiff::Timestamp;
 use pontoon_proto::client::{self, Connection, Credentials, Group};
-use pontoon_proto::v1::{self, Role};
+use pontoon_proto::v1;
 use pontoon_proto::{Name, OwnerId};
 use tonic::{Response, Status};
 
@@ -117,7 +117,7 @@ impl Survey {
 
 impl Agent {
     pub fn is_active(&self) -> bool {
-        matches!(self.status.role(), Role::Active | Role::Alone)
+        self.status.is_active()
     }
 
     /// One agent may have been listed by both its name and its address.

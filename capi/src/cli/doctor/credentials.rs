@@ -3,7 +3,7 @@
 use anyhow::{Result, anyhow};
 use jiff::Timestamp;
 use pontoon_manager::doctor::AgentFacts;
-use pontoon_proto::v1::{AgentStatus, Empty, Role};
+use pontoon_proto::v1::{AgentStatus, Empty};
 use pontoon_proxmox::checkup::Site;
 
 use super::{Examination, GIVE_SECRET, qualified};
@@ -64,8 +64,8 @@ impl Examination<'_> {
         let pools =
             answered.map(|status| status.pools.iter().map(|pool| pool.name.clone()).collect::<Vec<_>>());
         self.report.judge_agents(answers, |status: AgentStatus| AgentFacts {
-            serves: matches!(status.role(), Role::Alone | Role::Active),
-            has_room: status.pools.iter().any(|pool| pool.auto && pool.used < pool.size),
+            serves: status.is_active(),
+            has_room: status.has_room(),
             name: status.name,
             version: status.version,
             members: status.members,

@@ -1,0 +1,15 @@
+//! What clients conclude from an agent's status.
+
+use crate::v1::{AgentStatus, Role};
+
+impl AgentStatus {
+    /// Whether this agent holds the addresses: it was elected, or has no peers.
+    pub fn is_active(&self) -> bool {
+        matches!(self.role(), Role::Active | Role::Alone)
+    }
+
+    /// Whether an address is free for a load balancer that names no pool.
+    pub fn has_room(&self) -> bool {
+        self.pools.iter().any(|pool| pool.auto && pool.used < pool.size)
+    }
+}
