@@ -1,22 +1,25 @@
 //! What the controllers share.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+mod error;
+mod ledger;
+
+use std::sync::Arc;
 
 use futures::channel::mpsc::UnboundedSender;
 use k8s_openapi::api::core::v1::Secret;
 use kube::runtime::reflector::{ObjectRef, Store};
-use kube::{Api, Client, Resource, ResourceExt};
-use pontoon_manager::{Recorder, describe};
-use pontoon_proxmox::ErrorKind;
+use kube::{Api, Client, Resource};
+use pontoon_manager::Recorder;
 
+pub use self::error::Error;
+use self::ledger::Ledger;
 use crate::agents::{AgentAccess, INVALID_CREDENTIALS, Streams};
-use crate::api::upstream::{Cluster, Machine, cluster_name, is_deleting};
+use crate::api::upstream::{Cluster, Machine};
 use crate::api::{PveCluster, PveMachine, PveMachineTemplate};
 use crate::cluster::{Hindrance, Step, agents_secret};
 use crate::connections::{Connections, CredentialText};
 use crate::endpoint::hook::Drains;
-use crate::machine::{Peer, Reason, Record, Report};
+use crate::machine::Reason;
 use crate::metrics::Metrics;
 use crate::objects::Namespaced;
 use crate::secrets;
@@ -50,50 +53,6 @@ pub struct Queues {
     pub templates: UnboundedSender<ObjectRef<PveMachineTemplate>>,
     pub hooks: UnboundedSender<ObjectRef<Machine>>,
     pub secrets: UnboundedSender<ObjectRef<Secret>>,
-}
-
-/// Why a reconcile could not finish.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("Kubernetes: {}", describe(.0))]
-    Kubernetes(Box<kube::Error>),
-    #[error(transparent)]
-    Proxmox(#[from] pontoon_proxmox::Error),
-    #[error("the object has changed")]
-    Outdated,
-    #[error("{1}")]
-    Other(Reason, String),
-}
-
-impl From<kube::Error> for Error {
-    fn from(error: kube::Error) -> Self {
-        Self::Kubernetes(Box::new(error))
-    }
-}
-
-impl Error {
-    /// The object has changed or gone since we read it, which is no fault.
-    pub fn is_outdated(&self) -> bool {
-        let Self::Kubernetes(error) = self else { return matches!(self, Self::Outdated) };
-        matches!(&**error, kube::Error::Api(status) if status.is_conflict() || status.is_not_found())
-    }
-
-    pub fn report(&self) -> Report {
-        let (reason, hint) = match self {
-            Self::Kubernetes(_) | Self::Outdated => (Reason::KubernetesError, ""),
-            Self::Other(reason, _) => (*reason, ""),
-            Self::Proxmox(error) => match error.kind() {
-                ErrorKind::Unauthorized | ErrorKind::Settings => (Reason::InvalidCredentials, ""),
-                ErrorKind::Tls => (
-                    Reason::InvalidCredentials,
-                    ". Unlike CAPMOX, Pontoon verifies TLS by default: give the credentials the key root_ca \
-                     (the text of /etc/pve/pve-root-ca.pem), or insecure: \"true\"",
-                ),
-                _ => (Reason::ProxmoxError, ""),
-            },
-        };
-        Report::new(reason, format!("{self}{hint}"))
-    }
 }
 
 impl Context {
@@ -162,41 +121,4 @@ pub fn cached<K: Namespaced>(store: &Store<K>, neighbour: &impl Resource, name: 
 
 pub fn beside<K: Namespaced>(neighbour: &impl Resource, name: &str) -> ObjectRef<K> {
     ObjectRef::new(name).within(neighbour.meta().namespace.as_deref().unwrap_or_default())
-}
-
-/// Every machine's record, by UID, as this process last decided it.
-///
-/// The cache lags behind our own writes, so two machines that consulted it could take the same
-/// address, VMID or clone slot. They plan under this lock instead, and enter the result before
-/// it is stored.
-#[derive(Default)]
-pub struct Ledger(Mutex<HashMap<String, Peer>>);
-
-impl Ledger {
-    pub fn lock(&self) -> MutexGuard<'_, HashMap<String, Peer>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Takes the record of a machine only when it is new to us: after that, ours is the later one.
-    pub fn watched(&self, object: &PveMachine) {
-        let mut peers = self.lock();
-        let peer = peers.entry(object.uid().unwrap_or_default()).or_insert_with(|| Peer {
-            namespace: object.namespace().unwrap_or_default(),
-            cluster: String::new(),
-            deleting: false,
-            record: Record::of(object).ok().flatten(),
-            published: Vec::new(),
-        });
-        let published = object.status.iter().flat_map(|status| &status.addresses);
-        peer.published = published.filter_map(|entry| entry.address.parse().ok()).collect();
-        (peer.cluster, peer.deleting) =
-            (cluster_name(object).unwrap_or_default().into(), is_deleting(object));
-    }
-
-    /// Only the watch adds and removes machines, so that a late reconcile cannot bring one back.
-    pub fn enter(&self, object: &PveMachine, record: Option<&Record>) -> bool {
-        let mut peers = self.lock();
-        let peer = object.meta().uid.as_ref().and_then(|uid| peers.get_mut(uid));
-        peer.map(|peer| peer.record = record.cloned()).is_some()
-    }
 }
