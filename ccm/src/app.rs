@@ -1,4 +1,5 @@
-//! Starts the controllers. The Nodes' start again on any change of the cloud config, the Services' on one of `lbmanager`.
+//! Starts the controllers, and starts them again when the cloud config changes: the node controllers on any
+//! change, the service controller only on a change of `lbmanager`.
 
 use std::{future::pending, process::ExitCode, sync::Arc};
 
