@@ -20,9 +20,8 @@ use std::time::Duration;
 
 pub use authority::{Authority, Issued};
 pub use identity::{Identity, Scope, parse_serial};
-pub use inspect::{Report, inspect};
+pub use inspect::inspect;
 pub use key::{Key, Request};
-pub use listener::{Connection, MAX_CONNECTIONS, MAX_HANDSHAKES};
 pub use server::Pki;
 
 const DAY: Duration = Duration::from_hours(24);

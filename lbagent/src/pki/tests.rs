@@ -13,6 +13,7 @@ use tokio_rustls::client::TlsStream;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::server::Connected;
 
+use super::listener::{Connection, MAX_CONNECTIONS, MAX_HANDSHAKES};
 use super::pem::Pem;
 use super::*;
 use crate::config::Auth;
