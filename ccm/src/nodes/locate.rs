@@ -4,7 +4,6 @@
 use std::{
     collections::{BTreeMap, HashMap},
     sync::{Arc, Mutex, PoisonError},
-    time::Duration,
 };
 
 use futures::{StreamExt, stream::FuturesUnordered};
@@ -149,15 +148,7 @@ impl Cloud {
         let kind = node.identity.record.as_ref().and_then(|record| record.kind);
         let mut answer = Ok(Answer::NoMatch);
         for uuid in uuids {
-            // The roster asks only when there is reason to, so no remembered configuration will do.
-            let query = Query {
-                vmid,
-                uuid,
-                kind,
-                mac: mac.cloned(),
-                name: Some(node.name.clone()),
-                max_age: Duration::ZERO,
-            };
+            let query = Query { vmid, uuid, kind, mac: mac.cloned(), name: Some(node.name.clone()) };
             match self.finders[region].lookup(survey.inventory(region)?, &query).await.map_err(Doubt::from) {
                 // A failure to look for a likelier UUID must not move the Node to another guest.
                 Ok(Lookup::Found(found)) if answer.is_err() && vmid != Some(found.guest.vmid) => {}

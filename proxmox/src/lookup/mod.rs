@@ -36,9 +36,6 @@ pub struct Query {
     pub mac: Option<String>,
     /// Only says where to look first, and chooses among VMs that share a UUID. See [`Finder::find_by_name`].
     pub name: Option<String>,
-    /// How old a configuration may be and still confirm, without a call, that the guest is where it was.
-    /// It is read sooner if the guest's entry in the inventory changes. Absence never rests on it.
-    pub max_age: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -156,7 +153,7 @@ impl Finder {
     /// other, everything is asked anew, so a stale inventory is slower but never wrong.
     pub async fn lookup(&self, inventory: &Inventory, query: &Query) -> Result<Lookup> {
         if let Some(guest) = query.vmid.and_then(|vmid| inventory.guest(vmid)) {
-            match self.read(&self.client, inventory, guest, query.max_age).await {
+            match self.read(&self.client, inventory, guest).await {
                 Ok(config) => {
                     if let Holder::Ours(by) = query.judge(guest.kind, &config) {
                         return Ok(found(guest, config, by));
@@ -187,7 +184,7 @@ impl Finder {
             [] => Ok(None),
             [guest] => {
                 // The listed name is a statistic, and may be that of the VMID's previous holder.
-                let config = self.read(&self.client, inventory, guest, Duration::ZERO).await?;
+                let config = self.read(&self.client, inventory, guest).await?;
                 let confirmed = is_name(config.name()) && !config.is_template();
                 Ok(confirmed.then(|| Found { guest: guest.clone(), config, by: Match::Name }))
             }
@@ -222,7 +219,7 @@ impl Finder {
         // Why the VMID's holder, if it has one, could not be shown to be another guest.
         let mut doubt = Some(hidden(vmid));
         if let Some(guest) = inventory.guest(vmid) {
-            match self.read(&witness, &inventory, guest, Duration::ZERO).await {
+            match self.read(&witness, &inventory, guest).await {
                 Ok(config) => match query.judge(guest.kind, &config) {
                     Holder::Ours(by) => return Ok(found(guest, config, by)),
                     Holder::Other => doubt = None,
@@ -252,20 +249,11 @@ impl Finder {
         Ok(Lookup::Absent(absence))
     }
 
-    async fn read(
-        &self,
-        client: &Client,
-        inventory: &Inventory,
-        guest: &Guest,
-        max_age: Duration,
-    ) -> Result<GuestConfig> {
+    async fn read(&self, client: &Client, inventory: &Inventory, guest: &Guest) -> Result<GuestConfig> {
         if inventory.is_offline(&guest.host) {
             return Err(offline(guest));
         }
-        match self.recall(guest, |reading| reading.at.elapsed() < max_age && reading.describes(guest)) {
-            Some(config) => Ok(config),
-            None => self.read_anew(client, guest, None).await,
-        }
+        self.read_anew(client, guest, None).await
     }
 
     async fn read_anew(
