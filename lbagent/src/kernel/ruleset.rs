@@ -12,6 +12,9 @@ use crate::config::Group;
 
 /// The bit of the connection mark that says: the client is on the nodes' network.
 const HAIRPIN: &str = "0x00100000";
+/// Lets nearly every packet out of a chain at its first rule. The word holds TCP's SYN flag, and is read raw since
+/// nftables does that without a call. Another protocol's packet at worst goes on to the rules that follow.
+const UNDER_WAY: &str = "@th,96,32 & 0x00020000 == 0 ct state established accept";
 pub const CONNTRACK_SYNC_PORT: u16 = 3780;
 
 /// keepalived sends each advert to this address as well as to its peers, and that copy renews the lease and goes
@@ -92,6 +95,18 @@ fn filter(layout: &Layout) -> String {
         forward += &from(admins, |admin| format!("oifname {inside} {admin} accept"));
         nat += &snat(&format!("oifname {inside} ct mark & {HAIRPIN} != 0"), side);
     }
+    // Only connections from another agent bypass IPVS, and with it the input hook.
+    let inherited = match layout.group {
+        Some(_) => {
+            "chain inherited {
+                type filter hook prerouting priority mangle
+                ct status dnat ct direction original meta l4proto { tcp, udp, sctp } jump admit
+            }"
+        }
+        None => "",
+    };
+    // The kernel's own check would cost every packet a route lookup: see `accept_local`.
+    let impostor = "meta nfproto ipv4 fib saddr type local drop";
     let clamp = "tcp flags & (syn | rst) == syn tcp option maxseg size set rt mtu";
     format!(
         "table inet {TABLE} {{
@@ -106,10 +121,7 @@ fn filter(layout: &Layout) -> String {
                 ip6 daddr . ip6 nexthdr . th dport . ip6 saddr @allowed6 return
                 drop
             }}
-            chain inherited {{
-                type filter hook prerouting priority mangle
-                ct status dnat ct direction original meta l4proto {{ tcp, udp, sctp }} jump admit
-            }}
+            {inherited}
             chain agent {{
                 icmp type {{ destination-unreachable, time-exceeded, parameter-problem }} accept
                 icmpv6 type {{ destination-unreachable, packet-too-big, time-exceeded, parameter-problem }} accept
@@ -118,17 +130,22 @@ fn filter(layout: &Layout) -> String {
             }}
             chain input {{
                 type filter hook input priority filter
+                ct state established ip daddr . ip protocol . th dport @open4 accept
+                ct state established ip6 daddr . ip6 nexthdr . th dport @open6 accept
                 {spoofed}
                 ct direction reply accept
                 iif lo accept
+                {impostor}
                 meta l4proto != tcp jump agent
                 jump admit
                 {mark_hairpin}
             }}
             chain forward {{
                 type filter hook forward priority filter
+                {UNDER_WAY}
                 {clamp}
                 ct state established,related accept
+                {impostor}
                 ct status dnat accept
                 {forward}
                 drop
@@ -139,6 +156,7 @@ fn filter(layout: &Layout) -> String {
             }}
             chain leave {{
                 type filter hook postrouting priority srcnat + 10
+                {UNDER_WAY}
                 {clamp}
                 ct state invalid {foreign} drop
                 icmpv6 type nd-redirect drop

@@ -8,6 +8,7 @@ use futures::future::join_all;
 use pontoon_e2e::{during, wait_for};
 use pontoon_lab::{Answer, plan};
 use serde_json::json;
+use socket2::{Domain, Socket, Type};
 use tokio::net::UdpSocket;
 
 use crate::support::{Balancer, alone, dual_stack, is_silent, route_to_nodes, shared};
@@ -94,5 +95,26 @@ async fn nothing_answers_on_the_other_ports_of_a_vip_and_the_nodes_are_out_of_re
     for vip in &web.vips {
         lab.client().get((*vip, 80)).await?;
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_packet_that_claims_to_come_from_a_vip_is_dropped() -> Result<()> {
+    let lab = shared().await;
+    let web = Balancer::service(&lab, "impersonated", json!({})).await?;
+    let vip = SocketAddr::new(web.vips[0], 80);
+    lab.client().ask_udp(vip).await?;
+
+    let impostor = lab.client().enter(|| Socket::new(Domain::IPV4, Type::DGRAM, None))??;
+    impostor.set_ip_transparent_v4(true)?;
+    impostor.bind(&SocketAddr::new(vip.ip(), 4000).into())?;
+    impostor.send_to(b"who\n", &vip.into())?;
+    // This one takes the same way, and so arrives later.
+    lab.client().ask_udp(vip).await?;
+
+    let list = lab.agent(1).in_lb("conntrack").args(["-L", "-p", "udp", "--orig-dst", &vip.ip().to_string()]);
+    let flows = list.run().await?;
+    let from = |source: IpAddr| flows.contains(&format!("src={source} dst={}", vip.ip()));
+    assert!(from(plan::CLIENT.v4()) && !from(vip.ip()), "{flows}");
     Ok(())
 }
