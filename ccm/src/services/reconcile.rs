@@ -8,11 +8,12 @@ use std::{
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Service;
 use kube::{
-    Api, Client,
-    api::{Patch, PatchParams},
+    Client, Resource,
+    api::{Patch, PatchParams, Request},
 };
 use pontoon_manager::{Recorder, describe};
 use pontoon_proto::{Family, Name, client::Owner};
+use serde::Deserialize;
 use serde_json::Value;
 use tokio::{
     sync::Semaphore,
@@ -64,6 +65,18 @@ pub(super) enum Outcome {
     Failed,
 }
 
+/// All that is read of the reply to a write. The rest comes through the watch.
+#[derive(Deserialize)]
+struct Stored {
+    metadata: Version,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Version {
+    resource_version: String,
+}
+
 impl Reconciler {
     pub fn new(client: Client, owner: Owner, scope: &Scope) -> Self {
         Self {
@@ -85,6 +98,7 @@ impl Reconciler {
         memory: &mut Memory,
     ) -> Outcome {
         debug!(service = %name, "reconciling");
+        let _precedence = self.recorder.give_way();
         if memory.held.as_ref().is_some_and(|held| service.is_none_or(|service| service.uid != held.uid)) {
             // The removal is delivered when an agent returns, and a successor's entry replaces this one anyway.
             if let Err(cause) = self.owner.release(name.clone()).await {
@@ -190,13 +204,14 @@ impl Reconciler {
     /// the controller needs no right to edit a Service's spec.
     async fn write(&self, service: &Observed, patch: Value, memory: &mut Memory) -> Result<bool, String> {
         let (namespace, name) = service.namespace_and_name();
-        let api = Api::<Service>::namespaced(self.client.clone(), namespace);
         let _turn = self.writes.acquire().await;
-        let reply =
-            timeout(WRITE_TIMEOUT, api.patch_status(name, &self.parameters, &Patch::Strategic(patch))).await;
+        let request = Request::new(Service::url_path(&(), Some(namespace)))
+            .patch_subresource("status", name, &self.parameters, &Patch::Strategic(patch))
+            .map_err(|error| describe(&error))?;
+        let reply = timeout(WRITE_TIMEOUT, self.client.request::<Stored>(request)).await;
         let written = match reply.map_err(|_| "the API server does not answer")? {
             // Removing the last finalizer returns the old version too, and is followed by a deletion.
-            Ok(stored) if stored.metadata.resource_version.as_ref() == Some(&service.version) => {
+            Ok(stored) if stored.metadata.resource_version == service.version => {
                 return Ok(true);
             }
             Ok(_) => true,

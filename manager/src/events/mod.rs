@@ -18,7 +18,7 @@ use kube::{
 };
 use serde_json::json;
 use tokio::{
-    sync::mpsc,
+    sync::{mpsc, watch},
     time::{sleep, timeout},
 };
 use tracing::{info, warn};
@@ -29,6 +29,8 @@ use crate::describe;
 const QUEUE_LENGTH: usize = 8192;
 const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_DELAYS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(4)];
+/// However much work there is, an Event is written after this long.
+const LONGEST_YIELD: Duration = Duration::from_millis(100);
 /// The limit of the events.k8s.io view of an Event.
 const LONGEST_MESSAGE: usize = 1024;
 /// Leaves room for a suffix within the 253 characters of a name.
@@ -40,6 +42,14 @@ pub struct Recorder {
     source: &'static str,
     history: SharedHistory,
     queue: mpsc::Sender<Report>,
+    /// Each receiver is a [`Precedence`].
+    work: watch::Sender<()>,
+}
+
+/// While one exists, Events are written slowly, and leave the API server to the work that they tell of.
+#[must_use]
+pub struct Precedence {
+    _held: watch::Receiver<()>,
 }
 
 struct Report {
@@ -62,8 +72,13 @@ impl Recorder {
     pub fn new(client: Client, source: &'static str) -> Self {
         let (queue, reports) = mpsc::channel(QUEUE_LENGTH);
         let history = SharedHistory::default();
-        tokio::spawn(write_all(client, reports, history.clone()));
-        Self { source, history, queue }
+        let work = watch::Sender::new(());
+        tokio::spawn(write_all(client, reports, history.clone(), work.clone()));
+        Self { source, history, queue, work }
+    }
+
+    pub fn give_way(&self) -> Precedence {
+        Precedence { _held: self.work.subscribe() }
     }
 
     /// Reports that something has happened.
@@ -140,8 +155,14 @@ fn shortened(text: &str, bytes: usize) -> &str {
     &text[..text.floor_char_boundary(bytes)]
 }
 
-async fn write_all(client: Client, mut reports: mpsc::Receiver<Report>, history: SharedHistory) {
+async fn write_all(
+    client: Client,
+    mut reports: mpsc::Receiver<Report>,
+    history: SharedHistory,
+    work: watch::Sender<()>,
+) {
     while let Some(Report { key, id, event }) = reports.recv().await {
+        let _ = timeout(LONGEST_YIELD, work.closed()).await;
         let events = Api::namespaced(client.clone(), &event.namespace().unwrap_or_default());
         let mut delays = RETRY_DELAYS.into_iter();
         loop {
