@@ -100,7 +100,6 @@ async fn main() -> Result<ExitCode> {
     }
     let (json, run) = (cli.json, Run::new(cli));
     agent::measure(&run).await;
-    agent::measure_pair(&run).await;
     control::measure(&run).await;
     run.attempt(&[Name::Failover], failover::measure(&run)).await;
     run.attempt(&[Name::Faults], faults(&run)).await;

@@ -4,7 +4,7 @@ use std::fmt::Debug;
 
 use anyhow::{Context, Result};
 
-/// Takes one sample of each side in each round, and gives them by side. Each round starts with another side.
+/// Takes one sample of each side in each round, and gives them by side. The order changes with each round.
 pub async fn interleave<S: Copy + Debug, T: Debug, const N: usize>(
     label: &str,
     rounds: usize,
@@ -14,7 +14,9 @@ pub async fn interleave<S: Copy + Debug, T: Debug, const N: usize>(
     let mut samples = sides.map(|_| Vec::new());
     for round in 0..rounds {
         let mut progress = format!("{label}, round {} of {rounds}", round + 1);
-        for index in (0..N).map(|turn| (round + turn) % N) {
+        // Backwards in every other round, or each side would always inherit the aftermath of the same other.
+        let place = |turn| if round % 2 == 0 { turn } else { N - 1 - turn };
+        for index in (0..N).map(|turn| (round / 2 + place(turn)) % N) {
             let side = sides[index];
             let sample = take(side).await.with_context(|| format!("{progress}; {side:?}"))?;
             progress += &format!("; {side:?} {sample:.4?}");
@@ -53,14 +55,14 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn each_side_goes_first_in_turn() {
+    async fn the_sides_change_places() {
         let mut order = String::new();
         let take = async |side| {
             order.push(side);
             Ok(order.len())
         };
-        let samples = interleave("test", 3, ['a', 'b', 'c'], take).await.unwrap();
-        assert_eq!(order, "abcbcacab");
-        assert_eq!(samples, [[1, 6, 8], [2, 4, 9], [3, 5, 7]]);
+        let samples = interleave("test", 4, ['a', 'b', 'c'], take).await.unwrap();
+        assert_eq!(order, "abccbabcaacb");
+        assert_eq!(samples, [[1, 6, 9, 10], [2, 5, 7, 12], [3, 4, 8, 11]]);
     }
 }

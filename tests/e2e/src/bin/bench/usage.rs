@@ -21,7 +21,7 @@ done
 const TICKS_PER_SECOND: f64 = 100.0;
 const PAGES_PER_MIB: f64 = 256.0;
 
-/// Summed over the program's processes.
+/// Summed over the program's processes. They map the same files, so the pages of those count once.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Usage {
     pub resident_mib: f64,
@@ -53,7 +53,7 @@ impl Usage {
     }
 
     fn sum(processes: impl Iterator<Item = impl AsRef<str>>, program: &str) -> Result<Self> {
-        let mut usage = Self::default();
+        let (mut usage, mut files_mib) = (Self::default(), 0.0_f64);
         for line in processes {
             let parts: Vec<&str> = line.as_ref().splitn(9, ' ').collect();
             let [files, _, resident, shared, _, _, _, _, stat] = parts[..] else {
@@ -67,10 +67,11 @@ impl Usage {
                 value.with_context(|| format!("{stat:?} has no field {number}"))
             };
             usage.cpu_seconds += (14..=17).map(field).sum::<Result<f64>>()? / TICKS_PER_SECOND;
-            usage.resident_mib += resident / PAGES_PER_MIB;
+            files_mib = files_mib.max(shared / PAGES_PER_MIB);
             usage.anonymous_mib += (resident - shared) / PAGES_PER_MIB;
             usage.open_files += files.parse::<f64>()?;
         }
+        usage.resident_mib = usage.anonymous_mib + files_mib;
         ensure!(usage.resident_mib > 0.0, "{program} is not running");
         Ok(usage)
     }

@@ -13,7 +13,13 @@ use crate::report::{Figure, Target};
 use crate::run::Run;
 use crate::sample::interleave;
 
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 60;
+/// The lab gives out no outside address from here to its pool.
+const FIRST_SOURCE: u16 = 200;
+/// A chain that no packet enters. Its rule only turns conntrack on.
+const NO_RULES: &str = "ct state established accept";
+/// The least that any gateway needs. None of the measured connections matches it.
+const ONE_SNAT_RULE: &str = "type nat hook postrouting priority srcnat; oifname eth0 masquerade";
 
 /// Where a side takes traffic.
 #[derive(Clone, Copy)]
@@ -34,12 +40,19 @@ pub async fn alone(run: &Run, site: &Site) -> Result<Vec<Figure>> {
     let (ours, _servers) = our_way("ours", site).await?;
     let proxy = Rival::boot(lab).await?;
     let _haproxy = proxy.run_haproxy(lab.node(1).address(), &PORTS).await?;
-    let ways = [ours, bare_ipvs(lab).await?, Way { name: "HAProxy", lab, vip: proxy.outside }];
+    let ways = [
+        ours,
+        ipvs("IPVS", lab, NO_RULES).await?,
+        ipvs("IPVS with SNAT", lab, ONE_SNAT_RULE).await?,
+        Way { name: "HAProxy", lab, vip: proxy.outside },
+    ];
     let mut figures = Vec::new();
     for load in Load::ALL {
-        let [ours, bare, haproxy] = samples(run, load, ways).await?;
+        let [ours, bare, gateway, haproxy] = samples(run, load, ways).await?;
         let ahead = if matches!(load, Load::Requests) { Target::RatioAtLeast(2.0) } else { Target::None };
         figures.push(figure(site, "dataplane/ipvs", load, [&ours, &bare], Target::RatioAtLeast(0.95)));
+        figures.push(figure(site, "dataplane/ipvs-with-snat", load, [&ours, &gateway], Target::None));
+        figures.push(figure(site, "dataplane/limit", load, [&gateway, &bare], Target::None));
         figures.push(figure(site, "dataplane/haproxy", load, [&ours, &haproxy], ahead));
     }
     Ok(figures)
@@ -47,7 +60,7 @@ pub async fn alone(run: &Run, site: &Site) -> Result<Vec<Figure>> {
 
 pub async fn pair(run: &Run, site: &Site) -> Result<Vec<Figure>> {
     let (ours, _servers) = our_way("ours", site).await?;
-    at_nine_tenths(run, site, "dataplane/pair", [ours, bare_ipvs(&site.lab).await?]).await
+    at_nine_tenths(run, site, "dataplane/pair", [ours, ipvs("IPVS", &site.lab, NO_RULES).await?]).await
 }
 
 /// Two guests, since all namespaces of a kernel share one hash table of IPVS services.
@@ -99,11 +112,13 @@ async fn our_way<'a>(name: &'static str, site: &'a Site) -> Result<(Way<'a>, [Pr
     Ok((Way { name, lab, vip }, load::start_servers(lab).await?))
 }
 
-/// The client's second address makes the same server answer through this container.
-async fn bare_ipvs(lab: &Lab) -> Result<Way<'_>> {
-    let (rival, node, source) = (Rival::boot(lab).await?, lab.node(1), plan::SECOND_CLIENT.v4());
-    rival.run_ipvs(node.address(), &PORTS).await?;
+/// The client gets an address for this way alone, which makes the same server answer through this container.
+async fn ipvs<'a>(name: &'static str, lab: &'a Lab, chain: &str) -> Result<Way<'a>> {
+    let (rival, node) = (Rival::boot(lab).await?, lab.node(1));
+    let source = plan::OUTSIDE.seat(FIRST_SOURCE + rival.container.number()).v4();
+    rival.run_ipvs(chain, node.address(), &PORTS).await?;
+    lab.client().ip(&format!("address add {source} dev eth0")).await?;
     lab.client().ip(&format!("route add {} dev eth0 src {source}", rival.outside)).await?;
     node.host().ip(&format!("route add {source} via {}", rival.inside)).await?;
-    Ok(Way { name: "IPVS", lab, vip: rival.outside })
+    Ok(Way { name, lab, vip: rival.outside })
 }

@@ -46,7 +46,7 @@ impl Load {
         }
     }
 
-    /// One second of it.
+    /// About a third of a second of it.
     pub async fn sample(self, lab: &Lab, vip: IpAddr) -> Result<f64> {
         match self {
             Self::Requests => wrk(lab, vip, "keep-alive").await,
@@ -58,18 +58,24 @@ impl Load {
 }
 
 async fn wrk(lab: &Lab, vip: IpAddr, connection: &str) -> Result<f64> {
-    let wrk =
-        lab.client().command("wrk").args(["-t1", "-c16", "-d1s", "-H", &format!("Connection: {connection}")]);
+    // wrk takes whole seconds only, and reports as usual when it is interrupted.
+    let wrk = lab.client().command("timeout").args(["--preserve-status", "--signal=INT", "0.28", "wrk"]);
+    let wrk = wrk.args(["-t1", "-c16", "-d9s", "-H", &format!("Connection: {connection}")]);
     let report = wrk.arg(format!("http://{vip}:{HTTP_PORT}/")).run().await?;
     let rate = report.lines().find_map(|line| line.strip_prefix("Requests/sec:")?.trim().parse::<f64>().ok());
-    ensure!(!report.contains("Non-2xx"), "{report}");
+    ensure!(!report.contains("Non-2xx") && !report.contains("Socket errors"), "{report}");
     rate.with_context(|| format!("wrk gave no rate: {report}"))
 }
 
 async fn iperf(lab: &Lab, vip: IpAddr) -> Result<f64> {
     let flags = [format!("--client={vip}"), format!("--port={BULK_PORT}")];
-    let report =
-        lab.client().command("iperf3").args(flags).args(["--time=1", "--reverse", "--json"]).run().await?;
+    let report = lab
+        .client()
+        .command("iperf3")
+        .args(flags)
+        .args(["--bytes=128M", "--reverse", "--json"])
+        .run()
+        .await?;
     let rate = serde_json::from_str::<serde_json::Value>(&report)?["end"]["sum_received"]["bits_per_second"]
         .as_f64();
     Ok(rate.with_context(|| format!("iperf3 gave no rate: {report}"))? / 1e6)

@@ -18,17 +18,28 @@ impl Rival {
         let container = lab.add_agent().await?;
         let seat = lab.options().layout.fixed(container.number());
         let rival = Self { outside: container.endpoint().ip(), inside: seat.v4(), container };
-        let [inside, _] = seat.cidrs();
+        rival.join(lab).await?;
+        Ok(rival)
+    }
+
+    /// Ends all that runs in it, and gives it a new network namespace.
+    pub async fn reboot(&self, lab: &Lab) -> Result<()> {
+        self.container.reset().await?;
+        self.join(lab).await
+    }
+
+    async fn join(&self, lab: &Lab) -> Result<()> {
+        let [inside, _] = lab.options().layout.fixed(self.container.number()).cidrs();
         // The lab gives a lone agent's container the gateway's address.
         let script = format!(
             "ip address flush dev eth1; ip address add {inside} dev eth1; ip link set eth2 down
              echo 1 >/proc/sys/net/ipv4/ip_forward"
         );
-        rival.shell(&script).run().await?;
+        self.shell(&script).run().await?;
         for host in lab.hosts() {
             host.ip("neighbour flush all").await?;
         }
-        Ok(rival)
+        Ok(())
     }
 
     pub fn shell(&self, script: &str) -> Command {
@@ -51,9 +62,9 @@ impl Rival {
         self.shell(&script).run().await.map(drop)
     }
 
-    /// IPVS with conntrack and nothing else: the one rule is in a chain that no packet enters.
-    pub async fn run_ipvs(&self, backend: IpAddr, ports: &[u16]) -> Result<()> {
-        self.track_connections("ct state established accept").await?;
+    /// IPVS with conntrack, and one `chain`.
+    pub async fn run_ipvs(&self, chain: &str, backend: IpAddr, ports: &[u16]) -> Result<()> {
+        self.track_connections(chain).await?;
         for port in ports {
             let server = format!("{}:{port}", self.outside);
             let script =

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
 use pontoon_e2e::failover::Group;
-use pontoon_lab::{Lab, Options};
+use pontoon_lab::{Lab, Options, retry};
 use pontoon_proto::client::Owner;
 use pontoon_proto::{Entry, Node, Spec};
 
@@ -44,6 +44,14 @@ impl Site {
             Ok(report.addresses)
         };
         Ok(try_join_all(specs.iter().map(serve)).await?.concat())
+    }
+
+    /// Gives the first agent a new network namespace, and returns when it serves again. IPVS keeps removed
+    /// backends for two minutes and searches them for each new one, so one sample would pay for the last.
+    pub async fn reboot(&self, probe: &[Spec]) -> Result<()> {
+        self.lab.agent(1).reboot().await?;
+        retry("the agent to serve", || self.serve(probe)).await?;
+        self.release(probe).await
     }
 
     pub async fn release(&self, specs: &[Spec]) -> Result<()> {

@@ -4,8 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use pontoon_lab::{Command, KUBE_PROXY_PORT, Lab, PATIENCE, Signal, plan, retry};
+use anyhow::{Context, Result, bail, ensure};
+use pontoon_lab::{Command, KUBE_PROXY_PORT, Lab, PATIENCE, plan, retry};
 use pontoon_proto::{Backends, Check, Listener, Protocol, Spec, Wish};
 
 use super::dataplane;
@@ -18,6 +18,7 @@ use crate::usage::Usage;
 
 pub const NODES: u16 = 10;
 const PORT: u16 = 80;
+const MASQUERADE: &str = "type nat hook postrouting priority srcnat; oifname eth1 masquerade";
 const KEEPALIVED: &str = "exec keepalived --check --dont-fork --log-console --no-syslog --use-file";
 
 fn node_port(number: u16) -> u16 {
@@ -59,7 +60,7 @@ struct Twin {
 impl Twin {
     async fn boot(lab: &Lab, count: u16) -> Result<Self> {
         let rival = Rival::boot(lab).await?;
-        rival.track_connections("type nat hook postrouting priority srcnat; oifname eth1 masquerade").await?;
+        rival.track_connections(MASQUERADE).await?;
         let server = |number| {
             let vip = if number == count { rival.outside } else { plan::spare_vip(number).v4() };
             let backends = (1..=NODES).map(|node| (lab.node(node).address(), node_port(number)).into());
@@ -91,11 +92,13 @@ impl Twin {
     }
 
     async fn loaded(&self) -> Result<()> {
-        has_backends(self.rival.container.command("ipvsadm"), self.servers.len()).await
+        let ipvsadm = self.rival.container.command("ipvsadm");
+        retry("the whole table", || has_backends(ipvsadm.clone(), self.servers.len())).await
     }
 
-    /// Seconds from starting `loader` until the last virtual server answers, less what starting anything takes.
+    /// Seconds from starting `loader` until the last virtual server answers, less what starting a shell takes.
     async fn time(&self, lab: &Lab, loader: Command) -> Result<f64> {
+        settle(lab).await?;
         let started = Instant::now();
         self.rival.shell(":").run().await?;
         let (launch, started) = (started.elapsed(), Instant::now());
@@ -106,27 +109,36 @@ impl Twin {
         }
         let took = started.elapsed().saturating_sub(launch);
         self.loaded().await?;
-        self.clear().await?;
+        self.clear(lab).await?;
         Ok(took.as_secs_f64())
     }
 
-    async fn clear(&self) -> Result<()> {
-        let container = &self.rival.container;
-        if container.runs("keepalived").await? {
-            container.signal("keepalived", Signal::SIGKILL).await?;
-        }
-        self.rival.shell("rm -f /run/keepalived.pid /run/checkers.pid; ipvsadm -C").run().await.map(drop)
+    /// As [`Site::reboot`] does.
+    async fn clear(&self, lab: &Lab) -> Result<()> {
+        self.rival.reboot(lab).await?;
+        self.rival.track_connections(MASQUERADE).await
     }
+}
+
+/// Waits until the machine is nearly idle: its kernel takes the last sample's table apart in the background.
+async fn settle(lab: &Lab) -> Result<()> {
+    const SCRIPT: &str =
+        "read a before </proc/uptime; sleep 0.3; read b after </proc/uptime; echo $a $b $before $after";
+    retry("the machine to be idle", || async {
+        let times = lab.agent(1).command("sh").args(["-c", SCRIPT]).run().await?;
+        let times: Vec<f64> = times.split_whitespace().map(str::parse).collect::<Result<_, _>>()?;
+        let [start, end, idle_before, idle_after] = times[..] else { bail!("cannot read {times:?}") };
+        ensure!(idle_after - idle_before >= 0.6 * (end - start), "it is busy");
+        Ok(())
+    })
+    .await
 }
 
 /// Not by `/proc/net/ip_vs`, which skips entries when several namespaces have large tables.
 async fn has_backends(ipvsadm: Command, servers: usize) -> Result<()> {
-    retry("the whole table", || async {
-        let found = ipvsadm.clone().arg("-Ln").run().await?.matches(" Masq ").count();
-        ensure!(found == servers * usize::from(NODES), "it has {found} backends");
-        Ok(())
-    })
-    .await
+    let found = ipvsadm.arg("-Ln").run().await?.matches(" Masq ").count();
+    ensure!(found == servers * usize::from(NODES), "the kernel has {found} backends");
+    Ok(())
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -139,9 +151,10 @@ enum Loader {
 pub async fn program(run: &Run, site: &Site) -> Result<Vec<Figure>> {
     let (lab, count) = (&site.lab, run.size(1000, 20));
     let (specs, twin) = (services(0..count)?, Twin::boot(lab, count).await?);
-    let (ipvsadm, keepalived) = (twin.ipvsadm().await?, twin.keepalived("").await?);
     let take = async |loader| match loader {
         Loader::Ours => {
+            site.reboot(&specs[..1]).await?;
+            settle(lab).await?;
             let started = Instant::now();
             let last: IpAddr =
                 site.serve(&specs).await?.into_iter().max().context("there are no addresses")?;
@@ -151,8 +164,8 @@ pub async fn program(run: &Run, site: &Site) -> Result<Vec<Figure>> {
             site.release(&specs).await?;
             Ok(took)
         }
-        Loader::Ipvsadm => twin.time(lab, ipvsadm.clone()).await,
-        Loader::Keepalived => twin.time(lab, keepalived.clone()).await,
+        Loader::Ipvsadm => twin.time(lab, twin.ipvsadm().await?).await,
+        Loader::Keepalived => twin.time(lab, twin.keepalived("").await?).await,
     };
     let loaders = [Loader::Ours, Loader::Ipvsadm, Loader::Keepalived];
     let [ours, ipvsadm, keepalived] = interleave("program", run.rounds(7), loaders, take).await?;
@@ -170,8 +183,9 @@ pub async fn change(run: &Run, [large, small]: [&Site; 2]) -> Result<Vec<Figure>
     let take = async |side| {
         let site = if side == "large" { large } else { small };
         let started = Instant::now();
-        site.serve(&added).await?;
+        let vip = *site.serve(&added).await?.first().context("it has no address")?;
         let took = started.elapsed().as_secs_f64() * 1000.0;
+        site.lab.client().get((vip, PORT)).await?;
         site.release(&added).await?;
         Ok(took)
     };
@@ -200,7 +214,7 @@ pub async fn memory(run: &Run, site: &Site) -> Result<Vec<Figure>> {
         Ok(Usage::in_container(container, program).await?.resident_mib)
     };
     let [ours, baseline] = interleave("memory", run.rounds(11), ["lbagent", "keepalived"], take).await?;
-    twin.clear().await?;
+    twin.clear(lab).await?;
     site.release(&specs).await?;
     let figure = Figure::compare("memory/agent", &ours, &baseline, "MiB", Target::RatioAtMost(1.0));
     Ok(vec![figure.emulated(site.is_emulated())])

@@ -19,10 +19,18 @@ pub async fn measure(bench: &Bench<'_>) -> Result<Vec<Figure>> {
     // The CCM is stopped between its own samples, so that its watch takes no CPU from the baseline.
     let sample = async |side| {
         if side == Side::Pontoon {
+            // IPVS keeps removed backends for two minutes and searches them for each new one. So the first start
+            // clears the last sample from the store, and the reboot from the kernel.
+            start_ccm(stage).await?;
+            ccm.stop().await?;
+            stage.lab.agent(1).reboot().await?;
             start_ccm(stage).await?;
         }
         let services = Services::new(stage).await?;
         let cost = Cost::of(stage, "services", services.burst(side, count, services.watch().await?)).await?;
+        if side == Side::Pontoon {
+            services.check(stage, count).await?;
+        }
         ccm.stop().await?;
         services.clear(count).await?;
         Ok(cost)

@@ -32,7 +32,7 @@ pub async fn measure(bench: &Bench<'_>) -> Result<Vec<Figure>> {
         ensure!(running == count, "{running} VMs run");
         Ok((seconds, fleet.proxmox.take_calls().len() as f64 / count as f64))
     };
-    let samples = interleave("machines", bench.rounds(1), ["seconds, and calls for each"], sample).await;
+    let samples = interleave("machines", bench.rounds(3), ["seconds, and calls for each"], sample).await;
     let [ours] = samples.map_err(|error| stage.lab.explain(error))?;
     let least = vec![least; ours.len()];
     Ok(vec![

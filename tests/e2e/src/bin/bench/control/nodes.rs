@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::cost::Cost;
 use super::vms::Vms;
@@ -60,22 +60,25 @@ async fn settled(bench: &Bench<'_>, stage: &Stage, count: u32) -> Result<Vec<Fig
     let flags = ["node-monitor-period", "node-status-update-frequency"];
     ccm.set_args(flags.map(|flag| format!("--{flag}={}ms", PERIOD.as_millis())));
     ccm.start().await?;
+    let writes = async || anyhow::Ok(stage.kubernetes.writes().await?.values().sum::<f64>());
     let calls_after_adding = async |numbers| {
         vms.join(numbers, None, vms.watch().await?).await?;
+        stage.kubernetes.quiet().await?;
+        let before = writes().await?;
         proxmox.take_calls();
         tokio::time::sleep(PERIOD * periods).await;
-        anyhow::Ok(proxmox.take_calls().len() as f64 / f64::from(periods))
+        let calls = proxmox.take_calls().len() as f64 / f64::from(periods);
+        anyhow::Ok((calls, writes().await? - before))
     };
-    let (few, all) = (calls_after_adding(0..count / 10).await?, calls_after_adding(count / 10..count).await?);
+    let ((few, _), (all, written)) =
+        (calls_after_adding(0..count / 10).await?, calls_after_adding(count / 10..count).await?);
     ccm.stop().await?;
     ccm.set_args([""; 0]);
     vms.delete_nodes(0..count).await?;
-    // A period that straddles either end of the count makes them differ a little.
-    Ok(vec![Figure::new(
-        "nodes/proxmox-calls-afterwards",
-        all,
-        Some(few),
-        "a period",
-        Target::RatioAtMost(1.1),
-    )])
+    ensure!(bench.cli.quick || all >= 0.9 * few, "the CCM has fallen behind its periods");
+    Ok(vec![
+        // A period that straddles either end of the count makes them differ a little.
+        Figure::new("nodes/proxmox-calls-afterwards", all, Some(few), "a period", Target::RatioAtMost(1.1)),
+        Figure::new("nodes/writes-afterwards", written, None, "writes", Target::AtMost(0.0)),
+    ])
 }

@@ -1,10 +1,12 @@
 //! The Services of one namespace, which either the CCM serves or the bare client pretends to.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, TryStreamExt};
 use k8s_openapi::api::core::v1::Service;
+use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use pontoon_lab::plan;
 use serde_json::json;
@@ -85,6 +87,14 @@ impl Services {
             Side::Bare => self.pretend_to_serve(number, version).await,
         });
         tokio::try_join!(writes, watch.until(count, |service| address(service).is_some())).map(drop)
+    }
+
+    /// Fails unless so many have an address of their own, and the last of those answers.
+    pub async fn check(&self, stage: &Stage, count: usize) -> Result<()> {
+        let addresses: BTreeSet<_> =
+            self.api.list(&ListParams::default()).await?.iter().filter_map(address).collect();
+        ensure!(addresses.len() == count, "{count} Services have {} addresses", addresses.len());
+        stage.lab.client().get((*addresses.last().context("there are none")?, 80)).await.map(drop)
     }
 
     /// Creates one, does `meanwhile`, and gives the address that the CCM then finds for it.
