@@ -13,6 +13,7 @@ pub use peers::Peers;
 use pontoon_proto::OwnerId;
 pub use run::{Args, run};
 use tokio::sync::{Mutex, MutexGuard, watch};
+use tokio::task::block_in_place;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::Config;
@@ -82,7 +83,7 @@ impl State {
         let value = change(self).inspect_err(|_| self.ledger.undo())?;
         let changes = self.ledger.changes();
         if changes != Changes::default() {
-            let written = self.store.write(&changes).inspect_err(|_| self.ledger.undo());
+            let written = block_in_place(|| self.store.write(&changes)).inspect_err(|_| self.ledger.undo());
             note_fault(&mut self.store_fault, written.as_ref().err().map(ToString::to_string));
             written?;
             self.changed = true;
@@ -108,7 +109,7 @@ impl Agent {
         let task = tokio::spawn(async move {
             let mut state = agent.state.lock().await;
             let started = Instant::now();
-            let stored = tokio::task::block_in_place(|| state.store(change));
+            let stored = state.store(change);
             agent.commits.failures.inc_by(matches!(stored, Err(Error::Store(_))).into());
             let (value, changes) = stored?;
             if changes != Changes::default() || state.kernel_fault.is_some() {

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use pontoon_proto::{Family, Reason, Refusal, Spec};
+use pontoon_proto::{AddressRange, Family, Reason, Refusal, Spec};
 
 use super::policy::refusal;
 use super::{Key, Ledger};
@@ -19,6 +19,15 @@ impl Ledger {
             spec.pool.as_ref().is_none_or(|pool| self.policy.check_pool(&key.owner, pool, address).is_ok())
         };
         grants.map(|grant| grant.address).find(|address| in_pool(*address))
+    }
+
+    /// Lets [`Self::free_address`] find one that has just been given up.
+    pub(super) fn search_again_from(&mut self, freed: IpAddr) {
+        let ranges = self.policy.pools.iter().flat_map(|pool| &pool.addresses);
+        for range in ranges.filter(|range| range.contains(freed)) {
+            let offset = AddressRange::number(freed) - AddressRange::number(range.first());
+            self.index.searched.entry(range.first()).and_modify(|searched| *searched = offset.min(*searched));
+        }
     }
 
     /// The lowest free address that this agent is home to, in the first of these pools that has one.

@@ -14,10 +14,11 @@ mod tenants;
 pub mod tests;
 mod tracked;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 pub use holding::{Contact, Decision, Holding, Key, Record};
 pub use policy::Policy;
 use pontoon_proto::{Name, Node, OwnerId};
@@ -171,6 +172,14 @@ impl Ledger {
         }
     }
 
+    fn is_changed(&self) -> bool {
+        self.meta != self.kept_meta
+            || self.holdings.is_changed()
+            || self.contacts.is_changed()
+            || self.nodes.is_changed()
+            || self.records.is_changed()
+    }
+
     pub fn keep(&mut self) {
         self.kept_meta = self.meta.clone();
         self.holdings.keep();
@@ -180,7 +189,7 @@ impl Ledger {
     }
 
     pub fn undo(&mut self) {
-        let reindex = !self.holdings.changes().is_empty();
+        let reindex = self.holdings.is_changed();
         self.meta = self.kept_meta.clone();
         self.holdings.undo();
         self.contacts.undo();
@@ -206,12 +215,10 @@ impl Ledger {
             let serials = new.grants.iter().map(|grant| grant.serial);
             self.meta.last_serial = serials.fold(self.meta.last_serial, u64::max);
         }
-        if old
-            .iter()
-            .flat_map(|old| &old.grants)
-            .any(|grant| !self.index.tenants.contains_key(&grant.address))
-        {
-            self.index.searched.clear();
+        for grant in old.iter().flat_map(|old| &old.grants) {
+            if !self.index.tenants.contains_key(&grant.address) {
+                self.search_again_from(grant.address);
+            }
         }
     }
 

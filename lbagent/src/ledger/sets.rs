@@ -1,13 +1,13 @@
 //! Owners' sets: their updates, their copies between peers, and their purge or transfer.
 
-use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use foldhash::{HashMap, HashSet};
 use pontoon_proto::v1::{self, Origin};
 use pontoon_proto::{Invalid, Name, Node, Outcome, OwnerId, Refusal, Spec, limits, parse_all};
 
 use super::claim::{Claim, invalid};
-use super::{Changes, Contact, Error, Holding, Key, Ledger, Request};
+use super::{Contact, Error, Holding, Key, Ledger, Request};
 
 /// One message of an owner's stream.
 #[derive(Debug, Clone)]
@@ -26,7 +26,7 @@ impl Update {
         if update.entries.len().max(update.removed.len()) > limits::ENTRIES_PER_OWNER {
             return Err(Invalid(format!("an owner may have at most {} entries", limits::ENTRIES_PER_OWNER)));
         }
-        let mut names = HashSet::new();
+        let mut names = HashSet::default();
         let claim = |entry: v1::Entry| {
             let key = Key { owner: owner.clone(), name: entry.name.parse()? };
             if !names.insert(key.name.clone()) {
@@ -110,7 +110,7 @@ impl Ledger {
             outcome.refusals.extend(mistake.clone());
         }
         // Offering a refused entry again writes nothing.
-        if update.complete || !update.removed.is_empty() || self.changes() != Changes::default() {
+        if update.complete || !update.removed.is_empty() || self.is_changed() {
             let generation = update.generation.max(self.generation(owner));
             self.contacts.set(owner, Some(Contact { generation, at: seconds(request) }));
         }

@@ -26,8 +26,18 @@ impl<K: Ord + Clone, V: Clone + PartialEq> Tracked<K, V> {
 
     /// The keys that differ from the last [`Tracked::keep`], with their values now.
     pub fn changes(&self) -> Vec<(K, Option<V>)> {
-        let changed = self.before.iter().filter(|(key, old)| old.as_ref() != self.now.get(key));
-        changed.map(|(key, _)| (key.clone(), self.now.get(key).cloned())).collect()
+        self.differences().map(|(key, now)| (key.clone(), now.cloned())).collect()
+    }
+
+    pub fn is_changed(&self) -> bool {
+        self.differences().next().is_some()
+    }
+
+    fn differences(&self) -> impl Iterator<Item = (&K, Option<&V>)> {
+        self.before.iter().filter_map(|(key, old)| {
+            let now = self.now.get(key);
+            (old.as_ref() != now).then_some((key, now))
+        })
     }
 
     pub fn keep(&mut self) {

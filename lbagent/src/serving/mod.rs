@@ -6,11 +6,12 @@ mod report;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::HashMap;
 use pontoon_proto::{Listener, Name, Node, OwnerId, Spec, v1};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
@@ -176,7 +177,8 @@ impl Worker {
                 let _ = reply.send(self.settle().await);
             }
             Request::Plans(keys, reply) => {
-                let _ = reply.send(keys.iter().map(|key| self.model.plans(key, &HashMap::new())).collect());
+                let _ =
+                    reply.send(keys.iter().map(|key| self.model.plans(key, &HashMap::default())).collect());
             }
         }
     }
@@ -188,7 +190,7 @@ impl Worker {
     }
 
     async fn update_kernel(&mut self) -> Result<(), kernel::Error> {
-        let mut inherited = HashMap::new();
+        let mut inherited = HashMap::default();
         if self.knowledge < Knowledge::Enforced {
             for (key, server) in self.kernel.observe(self.model.newcomers()).await? {
                 inherited

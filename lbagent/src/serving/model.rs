@@ -1,8 +1,9 @@
 //! All that is to be served, with the indexes that let a change replan only what it touches. No I/O.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
+use foldhash::{HashMap, HashSet};
 use pontoon_proto::{Node, OwnerId};
 use tracing::{info, warn};
 
@@ -53,7 +54,7 @@ impl Model {
             };
             self.stale.insert(key);
         }
-        let mut owners = HashSet::new();
+        let mut owners = HashSet::default();
         for (owner, nodes) in changes.nodes {
             if self.nodes_of(&owner) != nodes {
                 owners.insert(owner.clone());

@@ -95,8 +95,8 @@ impl Plan {
                 plan.backends.insert(address, Backend { name: name.cloned(), standing, weight });
             }
         }
-        let before =
-            |address: &SocketAddr| (facts.weights)(&key).and_then(|all| all.get(address)).map_or(0, |w| *w);
+        let weights = (facts.weights)(&key);
+        let before = |address: &SocketAddr| weights.and_then(|all| all.get(address)).map_or(0, |w| *w);
         match listener.check {
             Check::Local(_) => plan.admit_local(before),
             _ => plan.admit(|address| before(address) > 0),

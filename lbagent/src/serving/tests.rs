@@ -104,7 +104,7 @@ impl Rig {
     }
 
     fn status(&self, server: &ServerState) -> v1::ListenerStatus {
-        report::listener(&self.model.plans(&key("web"), &HashMap::new())[0], server, true)
+        report::listener(&self.model.plans(&key("web"), &HashMap::default())[0], server, true)
     }
 }
 
@@ -292,7 +292,7 @@ proptest! {
 
             let (mut table, mut probes) = (BTreeMap::new(), BTreeSet::new());
             for (name, balancer) in live.iter().filter_map(|(name, balancer)| Some((name, balancer.as_ref()?))) {
-                for (plan, (vip, listener)) in rig.model.plans(&key(name), &HashMap::new()).into_iter().zip(balancer.listeners()) {
+                for (plan, (vip, listener)) in rig.model.plans(&key(name), &HashMap::default()).into_iter().zip(balancer.listeners()) {
                     table.insert(server_key(vip, listener), plan.virtual_server(&balancer.spec));
                     probes.extend(plan.probes);
                 }

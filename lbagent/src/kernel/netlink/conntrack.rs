@@ -75,7 +75,7 @@ impl Conntrack {
     /// Returns how many there still were. One that has ended meanwhile is no error.
     pub fn remove(&mut self, removals: impl IntoIterator<Item = Removal>) -> io::Result<usize> {
         let requests: Vec<_> = removals.into_iter().map(|removal| removal.0).collect();
-        Ok(requests.len().saturating_sub(self.0.batch(&requests)?.len()))
+        Ok(requests.len().saturating_sub(self.0.batch(requests)?.len()))
     }
 }
 

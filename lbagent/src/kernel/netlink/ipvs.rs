@@ -8,7 +8,7 @@ use netlink_sys::protocols::NETLINK_GENERIC;
 use nix::errno::Errno;
 use pontoon_proto::Scheduler;
 
-use super::message::{address, family, octets, protocol, protocol_number};
+use super::message::{address, family, protocol, protocol_number};
 use super::{Attributes, Message, Socket};
 use crate::config::Timeouts;
 use crate::kernel::{Counters, ServerKey, VirtualServer};
@@ -200,7 +200,7 @@ impl Ipvs {
                 })),
             }
         })?;
-        self.socket.batch(&foreign)?;
+        self.socket.batch(foreign)?;
         Ok(services)
     }
 
@@ -230,8 +230,7 @@ impl Ipvs {
 
     /// Takes the steps in order. Returns the place and the error of each that failed.
     pub fn run(&mut self, steps: &[(ServerKey, Step)]) -> io::Result<Vec<(usize, Errno)>> {
-        let requests: Vec<_> = steps.iter().map(|(key, step)| encode(self.family, *key, step)).collect();
-        self.socket.batch(&requests)
+        self.socket.batch(steps.iter().map(|(key, step)| encode(self.family, *key, step)))
     }
 
     /// Runs both sync daemons on `link`, or neither. One that is already right is left alone.
@@ -286,7 +285,7 @@ fn encode(family_id: u16, key: ServerKey, step: &Step) -> Message {
     });
     let Some((backend, weight)) = backend else { return message };
     message.nest(top::DEST, |nest| {
-        nest.with(dest::ADDR, octets(backend.ip()))
+        nest.with_address(dest::ADDR, backend.ip())
             .with(dest::PORT, backend.port().to_be_bytes())
             .with(dest::ADDR_FAMILY, u16::from(family(backend.ip())).to_ne_bytes())
             .with(dest::WEIGHT, weight.to_ne_bytes())
@@ -299,7 +298,7 @@ fn encode(family_id: u16, key: ServerKey, step: &Step) -> Message {
 fn identify(nest: Message, key: ServerKey) -> Message {
     nest.with(service::AF, u16::from(family(key.vip)).to_ne_bytes())
         .with(service::PROTOCOL, u16::from(protocol_number(key.protocol)).to_ne_bytes())
-        .with(service::ADDR, octets(key.vip))
+        .with_address(service::ADDR, key.vip)
         .with(service::PORT, key.port.to_be_bytes())
 }
 

@@ -18,6 +18,8 @@ const ERROR: u16 = 2;
 const DONE: u16 = 3;
 const NESTED: u16 = 0x8000;
 const TYPE_MASK: u16 = 0x3fff;
+/// Holds a request about a backend, of which there can be many thousands in a row.
+const USUAL_LENGTH: usize = 160;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Message {
@@ -29,7 +31,9 @@ pub struct Message {
 impl Message {
     /// `header` is the subsystem's own, which comes before the attributes.
     pub fn new(kind: u16, flags: u16, header: &[u8]) -> Self {
-        Self { kind, flags, body: header.to_vec() }
+        let mut body = Vec::with_capacity(USUAL_LENGTH);
+        body.extend_from_slice(header);
+        Self { kind, flags, body }
     }
 
     pub fn with(mut self, kind: u16, value: impl AsRef<[u8]>) -> Self {
@@ -39,6 +43,13 @@ impl Message {
         self.body.extend(value);
         self.body.resize(self.body.len().next_multiple_of(4), 0);
         self
+    }
+
+    pub fn with_address(self, kind: u16, address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(address) => self.with(kind, address.octets()),
+            IpAddr::V6(address) => self.with(kind, address.octets()),
+        }
     }
 
     pub fn with_text(self, kind: u16, text: &str) -> Self {

@@ -61,12 +61,13 @@ impl Socket {
     }
 
     /// Runs independent requests in order. Returns the place and the error of each that failed.
-    fn batch(&mut self, requests: &[Message]) -> io::Result<Vec<(usize, Errno)>> {
-        let mut failures = Vec::new();
-        for (chunk_number, chunk) in requests.chunks(BATCH).enumerate() {
+    fn batch(&mut self, requests: impl IntoIterator<Item = Message>) -> io::Result<Vec<(usize, Errno)>> {
+        let (mut requests, mut failures) = (requests.into_iter(), Vec::new());
+        for chunk_number in 0.. {
+            let chunk: Vec<_> = requests.by_ref().take(BATCH).collect();
             // Failures are always reported, so only the last request needs an acknowledgement.
-            let last = chunk.len() - 1;
-            let first = self.send(chunk, last, ACK)?;
+            let Some(last) = chunk.len().checked_sub(1) else { break };
+            let first = self.send(&chunk, last, ACK)?;
             self.receive(|number, reply| {
                 let place = number.wrapping_sub(first) as usize;
                 let Reply::End(outcome) = reply else { return None };

@@ -310,7 +310,7 @@ impl Routing {
             }
             subjects.resize(requests.len(), vip);
         }
-        let mut failures = self.0.batch(&requests)?;
+        let mut failures = self.0.batch(requests)?;
         failures.retain(|(_, errno)| !matches!(errno, Errno::EEXIST | Errno::ESRCH | Errno::ENOENT));
         Ok(failures.into_iter().map(|(place, errno)| (subjects[place], errno)).collect())
     }
