@@ -1,5 +1,6 @@
 //! Names that are safe to put in a log, a metric, a generated config or a terminal.
 
+use std::cmp::Ordering;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -20,8 +21,23 @@ fn check(what: &str, text: &str) -> Result<(), Invalid> {
 macro_rules! text_type {
     ($(#[$doc:meta])* $type:ident, $check:expr) => {
         $(#[$doc])*
-        #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+        #[derive(Debug, Clone, PartialEq, Eq, Hash, serde::Serialize)]
         pub struct $type(Arc<str>);
+
+        impl Ord for $type {
+            /// The keys of a large table nearly all begin with one owner, whose text need not be read.
+            #[inline]
+            fn cmp(&self, other: &Self) -> Ordering {
+                if Arc::ptr_eq(&self.0, &other.0) { Ordering::Equal } else { self.0.cmp(&other.0) }
+            }
+        }
+
+        impl PartialOrd for $type {
+            #[inline]
+            fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+                Some(self.cmp(other))
+            }
+        }
 
         impl $type {
             pub fn as_str(&self) -> &str {

@@ -29,6 +29,15 @@ impl State {
     }
 }
 
+/// glibc would keep for good what a large update needed for a moment.
+fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    #[expect(unsafe_code, reason = "it takes no pointer, and may be called from any thread at any time")]
+    unsafe {
+        nix::libc::malloc_trim(0);
+    }
+}
+
 impl Agent {
     pub(super) async fn keep_up(self: Arc<Self>) {
         let started = Instant::now();
@@ -41,10 +50,11 @@ impl Agent {
                     tracing::info!("the grace period is over: addresses that nobody has claimed are free");
                     state.ledger.end_grace_period();
                 }
-                if std::mem::take(&mut state.changed)
-                    || !state.problems.is_empty()
-                    || state.store_fault.is_some()
-                {
+                let changed = std::mem::take(&mut state.changed);
+                if changed {
+                    return_free_memory();
+                }
+                if changed || !state.problems.is_empty() || state.store_fault.is_some() {
                     state.serve_administrators(&file);
                 }
                 let long_ago = jiff::Timestamp::now().as_second() - CONTACT_SECONDS;

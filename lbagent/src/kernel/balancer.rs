@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use nix::errno::Errno;
@@ -18,7 +19,7 @@ use super::plan::{self, Installed};
 use super::{BackendState, Changes, Refusals, ServerKey, ServerState, Sockets, VirtualServer};
 
 pub struct Balancer {
-    wanted: BTreeMap<ServerKey, VirtualServer>,
+    wanted: BTreeMap<ServerKey, Arc<VirtualServer>>,
     /// While servers that we were never told of are left alone: those that we were told to remove.
     unwanted: Option<BTreeSet<ServerKey>>,
     installed: BTreeMap<ServerKey, Installed>,
@@ -110,7 +111,9 @@ impl Balancer {
             );
         }
         for (key, admission) in sockets.nftables.sweep().cannot("list the nftables sets")? {
-            installed.entry(key).or_default().admissions.insert(admission);
+            let admissions = &mut installed.entry(key).or_default().admissions;
+            admissions.reserve_exact(1);
+            admissions.insert(admissions.partition_point(|other| *other < admission), admission);
         }
         let routed = sockets.routing.local_vips().cannot("list the VIPs' routes")?;
         let proxied = sockets.routing.proxied_vips(self.link).cannot("list the VIPs' neighbour entries")?;
@@ -165,10 +168,11 @@ impl Balancer {
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for &key in keys {
             self.refusals.remove(&key);
-            let (wanted, installed) = (self.wanted.get(&key), self.installed.entry(key).or_default());
+            let (wanted, installed) =
+                (self.wanted.get(&key).map(Arc::as_ref), self.installed.entry(key).or_default());
             let admitted = plan::admissions(key, wanted);
-            withdraw.extend(installed.admissions.difference(&admitted).map(|admission| (key, *admission)));
-            admit.extend(admitted.difference(&installed.admissions).map(|admission| (key, *admission)));
+            withdraw.extend(lacking(&installed.admissions, &admitted).map(|admission| (key, *admission)));
+            admit.extend(lacking(&admitted, &installed.admissions).map(|admission| (key, *admission)));
             admissions.push((key, admitted));
             steps.extend(plan::steps(key, wanted, installed).into_iter().map(|step| (key, step)));
         }
@@ -321,6 +325,11 @@ impl Balancer {
         }
         Ok(states)
     }
+}
+
+/// The items of one list that another, which is sorted, lacks.
+fn lacking<'a, T: Ord>(items: &'a [T], other: &'a [T]) -> impl Iterator<Item = &'a T> {
+    items.iter().filter(|item| other.binary_search(item).is_err())
 }
 
 fn end(flows: Vec<Flow>, sockets: &mut Sockets) -> Result<(), Error> {

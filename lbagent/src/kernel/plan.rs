@@ -1,6 +1,6 @@
 //! The steps from what the kernel has of one virtual server to what is wanted. Nothing here touches the kernel.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -20,7 +20,8 @@ pub struct Installed {
     pub service: Option<Service>,
     /// Weights. `None` is a backend that someone has given settings which we never use.
     pub backends: BTreeMap<SocketAddr, Option<u32>>,
-    pub admissions: BTreeSet<Admission>,
+    /// Sorted.
+    pub admissions: Vec<Admission>,
 }
 
 impl Installed {
@@ -37,9 +38,9 @@ impl Installed {
     }
 }
 
-/// Who may reach the server. The kernel takes no overlapping ranges, so they are merged.
-pub fn admissions(key: ServerKey, wanted: Option<&VirtualServer>) -> BTreeSet<Admission> {
-    let Some(server) = wanted else { return BTreeSet::new() };
+/// Who may reach the server. The kernel takes no overlapping ranges, so they are merged, and sorted.
+pub fn admissions(key: ServerKey, wanted: Option<&VirtualServer>) -> Vec<Admission> {
+    let Some(server) = wanted else { return Vec::new() };
     if server.source_ranges.is_empty() {
         return [Admission::Everybody].into();
     }
@@ -161,10 +162,7 @@ mod tests {
     fn source_ranges_are_merged_and_those_of_the_other_family_admit_nobody() {
         let admitted = |ranges: &[&str]| {
             let source_ranges = ranges.iter().map(|range| range.parse().unwrap()).collect();
-            Vec::from_iter(admissions(
-                key(Protocol::Tcp),
-                Some(&VirtualServer { source_ranges, ..server(&[]) }),
-            ))
+            admissions(key(Protocol::Tcp), Some(&VirtualServer { source_ranges, ..server(&[]) }))
         };
         let whole = Admission::Range([203, 0, 113, 0].into(), [203, 0, 113, 255].into());
         assert_eq!(admitted(&["203.0.113.7/24", "203.0.113.16/28", "2001:db8::/32"]), [whole]);

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
@@ -37,7 +38,7 @@ pub struct VirtualServer {
 }
 
 /// Virtual servers to add or replace, and with `None` to remove.
-pub type Changes = Vec<(ServerKey, Option<VirtualServer>)>;
+pub type Changes = Vec<(ServerKey, Option<Arc<VirtualServer>>)>;
 
 /// Why the kernel refused part of a virtual server. The rest is served, and the part is retried.
 pub type Refusals = BTreeMap<ServerKey, String>;

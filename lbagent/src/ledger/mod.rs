@@ -14,7 +14,7 @@ mod tenants;
 pub mod tests;
 mod tracked;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -94,27 +94,38 @@ pub struct Ledger {
 /// What follows from the holdings, kept so that a change need not look at them all.
 #[derive(Debug, Clone, Default)]
 struct Index {
-    tenants: HashMap<IpAddr, BTreeSet<Key>>,
-    sharers: HashMap<(OwnerId, String), BTreeSet<Key>>,
+    tenants: HashMap<IpAddr, Keys>,
+    sharers: HashMap<(OwnerId, String), Keys>,
     counts: HashMap<OwnerId, usize>,
     /// For a range, by its first address: before this offset we have nothing to give.
     searched: HashMap<IpAddr, u128>,
 }
 
+/// Sorted. Most have one key, for which a tree would take ten times the room.
+type Keys = Vec<Key>;
+
 impl Index {
     fn add(&mut self, key: &Key, holding: &Holding) {
+        let join = |keys: &mut Keys| {
+            if let Err(place) = keys.binary_search(key) {
+                keys.reserve_exact(1);
+                keys.insert(place, key.clone());
+            }
+        };
         for grant in &holding.grants {
-            self.tenants.entry(grant.address).or_default().insert(key.clone());
+            join(self.tenants.entry(grant.address).or_default());
         }
         if let Some(sharing_key) = holding.sharing_key() {
-            self.sharers.entry((key.owner.clone(), sharing_key.clone())).or_default().insert(key.clone());
+            join(self.sharers.entry((key.owner.clone(), sharing_key.clone())).or_default());
         }
         *self.counts.entry(key.owner.clone()).or_default() += 1;
     }
 
     fn remove(&mut self, key: &Key, holding: &Holding) {
-        fn leave<K: Eq + std::hash::Hash>(sets: &mut HashMap<K, BTreeSet<Key>>, set: &K, key: &Key) {
-            if sets.get_mut(set).is_some_and(|members| members.remove(key) && members.is_empty()) {
+        fn leave<K: Eq + std::hash::Hash>(sets: &mut HashMap<K, Keys>, set: &K, key: &Key) {
+            let Some(members) = sets.get_mut(set) else { return };
+            members.retain(|member| member != key);
+            if members.is_empty() {
                 sets.remove(set);
             }
         }

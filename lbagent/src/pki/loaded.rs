@@ -15,7 +15,14 @@ use crate::config::Auth;
 
 #[expect(deprecated, reason = "ring lacks post-quantum algorithms, but needs no C library")]
 pub fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    let mut provider = rustls::crypto::ring::default_provider();
+    #[cfg(target_arch = "x86_64")]
+    if !is_x86_feature_detected!("aes") {
+        // In software, AES takes several times as long.
+        let chacha = rustls::CipherSuite::TLS13_CHACHA20_POLY1305_SHA256;
+        provider.cipher_suites.sort_by_key(|suite| suite.suite() != chacha);
+    }
+    Arc::new(provider)
 }
 
 #[derive(PartialEq)]
@@ -74,6 +81,7 @@ impl Loaded {
             .map_err(|cause| unusable(&cause))?
             .with_client_cert_verifier(verifier)
             .with_cert_resolver(Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain, key.tls()))));
+        tls.ignore_client_order = true;
         tls.alpn_protocols = vec![b"h2".to_vec()];
         // A resumed session would skip the check of the client's certificate.
         tls.session_storage = Arc::new(NoServerSessionStorage {});

@@ -84,7 +84,7 @@ impl Pki {
         let loaded = self.loaded();
         let left = loaded.identity.not_after.duration_since(now);
         let due = left.is_negative() || left.unsigned_abs() < RENEW_BEFORE;
-        let Some(authority) = loaded.renewer().filter(|_| due) else { return Ok(()) };
+        let Some(authority) = due.then(|| loaded.renewer()).flatten() else { return Ok(()) };
         let issued = authority.server(&loaded.key, &hosts(&loaded.leaf)?, now)?;
         files::replace(&self.auth.cert, &loaded.files.cert.replacing(&loaded.leaf, &issued.pem))?;
         info!(until = %issued.identity.not_after, "renewed the agent's certificate");

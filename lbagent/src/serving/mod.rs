@@ -5,6 +5,7 @@ mod plan;
 mod report;
 #[cfg(test)]
 mod tests;
+mod watches;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -153,11 +154,7 @@ impl Worker {
                     }
                     None => return,
                 },
-                1.. = verdicts.recv_many(&mut heard, usize::MAX) => {
-                    for (probe, verdict) in heard.drain(..) {
-                        self.model.hear(&probe, verdict);
-                    }
-                }
+                1.. = verdicts.recv_many(&mut heard, usize::MAX) => self.model.hear(heard.drain(..)),
                 () = tokio::time::sleep_until(retry.unwrap_or_else(Instant::now)), if retry.is_some() => {}
             }
             if let Err(error) = self.settle().await {

@@ -1,48 +1,43 @@
 //! All that is to be served, with the indexes that let a change replan only what it touches. No I/O.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
+use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use pontoon_proto::{Node, OwnerId};
 use tracing::{info, warn};
 
 use super::plan::{Drains, Facts, Plan, Weights, server_key};
+use super::watches::{PanelId, Watches};
 use super::{Balancer, Changes, Key};
 use crate::health::{Interest, Probe, Verdict};
 use crate::kernel::{self, ServerKey, VirtualServer};
 
 #[derive(Debug, Default)]
 pub struct Model {
-    balancers: BTreeMap<Key, Balancer>,
+    balancers: HashMap<Key, Balancer>,
     nodes: HashMap<OwnerId, Vec<Node>>,
     drains: Drains,
     /// Balancers whose plan may be out of date.
-    stale: BTreeSet<Key>,
+    stale: HashSet<Key>,
     footprints: HashMap<Key, Footprint>,
     servers: HashMap<ServerKey, Server>,
-    probes: HashMap<Probe, Watch>,
+    watches: Watches,
 }
 
 /// What a balancer's last plan uses.
 #[derive(Debug, Default)]
 struct Footprint {
-    servers: Vec<ServerKey>,
     /// Sorted.
-    probes: Vec<Probe>,
+    servers: Vec<ServerKey>,
+    panel: Option<PanelId>,
 }
 
 #[derive(Debug)]
 struct Server {
     holder: Key,
-    sent: VirtualServer,
+    sent: Arc<VirtualServer>,
     failing_open: bool,
-}
-
-#[derive(Debug, Default)]
-struct Watch {
-    verdict: Verdict,
-    dependents: HashSet<Key>,
 }
 
 impl Model {
@@ -73,11 +68,8 @@ impl Model {
         }
     }
 
-    pub fn hear(&mut self, probe: &Probe, verdict: Verdict) {
-        if let Some(watch) = self.probes.get_mut(probe) {
-            watch.verdict = verdict;
-            self.stale.extend(watch.dependents.iter().cloned());
-        }
+    pub fn hear(&mut self, verdicts: impl IntoIterator<Item = (Probe, Verdict)>) {
+        self.stale.extend(self.watches.hear(verdicts).cloned());
     }
 
     /// The virtual servers that the next [`Self::replan`] plans for the first time.
@@ -90,33 +82,25 @@ impl Model {
 
     /// What the kernel and the prober must change. `inherited` holds the weights that an earlier process left.
     pub fn replan(&mut self, inherited: &HashMap<ServerKey, Weights>) -> (kernel::Changes, Interest) {
-        let (mut changes, mut interest) = (Vec::new(), Interest::default());
-        let (mut vacated, mut released) = (Vec::new(), Vec::new());
+        let (mut changes, mut vacated) = (Vec::new(), Vec::new());
         for key in mem::take(&mut self.stale) {
-            let mut footprint = Footprint::default();
-            for plan in self.plans(&key, inherited) {
-                footprint.servers.push(plan.key);
+            let plans = self.plans(&key, inherited);
+            let (mut servers, mut probes) = (Vec::with_capacity(plans.len()), Vec::new());
+            for mut plan in plans {
+                servers.push(plan.key);
                 changes.extend(self.adopt(&key, &plan).map(|server| (plan.key, Some(server))));
-                footprint.probes.extend(plan.probes);
+                probes.append(&mut plan.probes);
             }
-            footprint.servers.sort_unstable();
-            footprint.probes.sort_unstable();
-            footprint.probes.dedup();
-            footprint.probes.shrink_to_fit();
+            servers.sort_unstable();
+            probes.sort_unstable();
+            probes.dedup();
 
             let old = self.footprints.remove(&key).unwrap_or_default();
-            for probe in lacking(&footprint.probes, &old.probes) {
-                let watch = self.probes.entry(probe.clone()).or_insert_with(|| {
-                    interest.added.push(probe.clone());
-                    Watch::default()
-                });
-                watch.dependents.insert(key.clone());
-            }
-            released
-                .extend(lacking(&old.probes, &footprint.probes).map(|probe| (probe.clone(), key.clone())));
-            vacated.extend(lacking(&old.servers, &footprint.servers).map(|server| (*server, key.clone())));
-            if !footprint.servers.is_empty() {
-                self.footprints.insert(key, footprint);
+            let panel = self.watches.assign(&key, old.panel, probes);
+            let gone = old.servers.into_iter().filter(|server| servers.binary_search(server).is_err());
+            vacated.extend(gone.map(|server| (server, key.clone())));
+            if !servers.is_empty() {
+                self.footprints.insert(key, Footprint { servers, panel });
             }
         }
         // Only now is it known what another balancer of the same batch has taken over.
@@ -126,19 +110,11 @@ impl Model {
                 changes.push((server, None));
             }
         }
-        for (probe, key) in released {
-            let Some(watch) = self.probes.get_mut(&probe) else { continue };
-            watch.dependents.remove(&key);
-            if watch.dependents.is_empty() {
-                self.probes.remove(&probe);
-                interest.removed.push(probe);
-            }
-        }
-        (changes, interest)
+        (changes, self.watches.take_interest())
     }
 
     /// Records a plan as sent, and returns its virtual server if the kernel has another.
-    fn adopt(&mut self, key: &Key, plan: &Plan) -> Option<VirtualServer> {
+    fn adopt(&mut self, key: &Key, plan: &Plan) -> Option<Arc<VirtualServer>> {
         let sent = plan.virtual_server(&self.balancers.get(key)?.spec);
         let old = self.servers.remove(&plan.key);
         let (owner, name, server) = (&key.owner, &key.name, plan.key);
@@ -147,7 +123,10 @@ impl Model {
             (true, false) => info!(%owner, %name, %server, "no longer uses backends that fail their check"),
             _ => {}
         }
-        let change = old.is_none_or(|old| old.sent != sent).then(|| sent.clone());
+        // The kernel's worker holds the same copy.
+        let unchanged = old.map(|old| old.sent).filter(|old| **old == sent);
+        let (is_change, sent) = (unchanged.is_none(), unchanged.unwrap_or_else(|| sent.into()));
+        let change = is_change.then(|| sent.clone());
         self.servers.insert(plan.key, Server { holder: key.clone(), sent, failing_open: plan.failing_open });
         change
     }
@@ -158,7 +137,7 @@ impl Model {
         let facts = Facts {
             nodes: self.nodes_of(&key.owner),
             drains: &self.drains,
-            verdict: &|probe| self.probes.get(probe).map(|watch| watch.verdict).unwrap_or_default(),
+            verdict: &|probe| self.watches.verdict(probe),
             weights: &|server| {
                 self.servers.get(server).map(|known| &known.sent.backends).or(inherited.get(server))
             },
@@ -169,9 +148,4 @@ impl Model {
     fn nodes_of(&self, owner: &OwnerId) -> &[Node] {
         self.nodes.get(owner).map_or(&[], Vec::as_slice)
     }
-}
-
-/// The items of one list that another, which is sorted, lacks.
-fn lacking<'a, T: Ord>(items: &'a [T], other: &'a [T]) -> impl Iterator<Item = &'a T> {
-    items.iter().filter(|item| other.binary_search(item).is_err())
 }

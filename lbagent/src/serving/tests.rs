@@ -18,7 +18,7 @@ const DEAD: Verdict = Failing(Fault::Silent);
 #[derive(Default)]
 struct Rig {
     model: Model,
-    table: BTreeMap<ServerKey, VirtualServer>,
+    table: BTreeMap<ServerKey, Arc<VirtualServer>>,
     probes: BTreeSet<Probe>,
 }
 
@@ -89,7 +89,7 @@ impl Rig {
 
     fn hear(&mut self, node: u8, port: u16, verdict: Verdict) -> usize {
         let probe = self.probes.iter().find(|probe| probe.address == SocketAddr::new(ip(node), port));
-        self.model.hear(probe.expect("such a probe is sent"), verdict);
+        self.model.hear([(probe.expect("such a probe is sent").clone(), verdict)]);
         self.apply(Changes::default())
     }
 

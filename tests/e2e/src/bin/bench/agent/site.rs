@@ -49,6 +49,8 @@ impl Site {
     /// Gives the first agent a new network namespace, and returns when it serves again. IPVS keeps removed
     /// backends for two minutes and searches them for each new one, so one sample would pay for the last.
     pub async fn reboot(&self, probe: &[Spec]) -> Result<()> {
+        // Stopped first, it closes its connection, whose loss would take seconds to notice.
+        self.lab.agent(1).stop().await?;
         self.lab.agent(1).reboot().await?;
         retry("the agent to serve", || self.serve(probe)).await?;
         self.release(probe).await

@@ -5,8 +5,8 @@ use std::ops::Range;
 use anyhow::Result;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::Api;
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
-use pontoon_lab::{Process, binary};
+use kube::api::DynamicObject;
+use pontoon_lab::{Process, binary, resource};
 use pontoon_simulator::{Grant, GuestSpec, Options, Simulator, privileges};
 use serde_json::{Value, json};
 
@@ -30,15 +30,6 @@ pub async fn proxmox(time_scale: f64) -> Result<Simulator> {
     let proxmox = Simulator::start(Options { time_scale, ..Options::default() }).await?;
     proxmox.add_guest(GuestSpec::template(TEMPLATE, "debian").set("scsi0", "shared:8"));
     Ok(proxmox)
-}
-
-fn resource(kind: &str) -> ApiResource {
-    let (group, version) = match kind {
-        "Secret" => ("", "v1"),
-        "Cluster" | "Machine" => ("cluster.x-k8s.io", "v1beta2"),
-        _ => (OUR_GROUP, "v1alpha1"),
-    };
-    ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind))
 }
 
 fn name(number: usize) -> String {
