@@ -176,9 +176,10 @@ impl Reconciler {
     }
 
     async fn wait_for_company(&self) {
-        let departure =
-            self.gathering.lock().unwrap_or_else(PoisonError::into_inner).departure(Instant::now());
-        if let Some(departure) = departure {
+        let gathering = || self.gathering.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(group) = gathering().arrive(Instant::now()) else { return };
+        let ahead = || Some(gathering().departure(group)).filter(|departure| *departure > Instant::now());
+        while let Some(departure) = ahead() {
             sleep_until(departure).await;
         }
     }

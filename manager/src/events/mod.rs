@@ -162,7 +162,10 @@ async fn write_all(
     work: watch::Sender<()>,
 ) {
     while let Some(Report { key, id, event }) = reports.recv().await {
-        let _ = timeout(LONGEST_YIELD, work.closed()).await;
+        // A full queue would lose Events.
+        if reports.len() < QUEUE_LENGTH / 2 {
+            let _ = timeout(LONGEST_YIELD, work.closed()).await;
+        }
         let events = Api::namespaced(client.clone(), &event.namespace().unwrap_or_default());
         let mut delays = RETRY_DELAYS.into_iter();
         loop {
