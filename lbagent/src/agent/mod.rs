@@ -83,7 +83,7 @@ impl State {
         let value = change(self).inspect_err(|_| self.ledger.undo())?;
         let changes = self.ledger.changes();
         if changes != Changes::default() {
-            let written = block_in_place(|| self.store.write(&changes)).inspect_err(|_| self.ledger.undo());
+            let written = self.store.write(&changes).inspect_err(|_| self.ledger.undo());
             note_fault(&mut self.store_fault, written.as_ref().err().map(ToString::to_string));
             written?;
             self.changed = true;
@@ -109,7 +109,7 @@ impl Agent {
         let task = tokio::spawn(async move {
             let mut state = agent.state.lock().await;
             let started = Instant::now();
-            let stored = state.store(change);
+            let stored = block_in_place(|| state.store(change));
             agent.commits.failures.inc_by(matches!(stored, Err(Error::Store(_))).into());
             let (value, changes) = stored?;
             if changes != Changes::default() || state.kernel_fault.is_some() {
@@ -138,19 +138,11 @@ impl Agent {
     }
 }
 
-pub fn serving_key(key: &Key) -> serving::Key {
-    serving::Key { owner: key.owner.clone(), name: key.name.clone() }
-}
-
 fn to_serve(changes: Changes, drains: Option<BTreeSet<String>>, standing: Standing) -> serving::Changes {
     let balancer =
         |holding: Holding| Some(serving::Balancer { addresses: holding.addresses(), spec: holding.spec? });
     serving::Changes {
-        balancers: changes
-            .holdings
-            .into_iter()
-            .map(|(key, held)| (serving_key(&key), held.and_then(balancer)))
-            .collect(),
+        balancers: changes.holdings.into_iter().map(|(key, held)| (key, held.and_then(balancer))).collect(),
         nodes: changes
             .nodes
             .into_iter()

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pontoon_proto::{OwnerId, Spec};
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
 use super::{Agent, State, request};
@@ -27,6 +28,24 @@ impl State {
         }
         self.problems = problems;
     }
+
+    /// The connected owners whose stored last contact is too old.
+    fn long_untouched(&self) -> Vec<OwnerId> {
+        let long_ago = jiff::Timestamp::now().as_second() - CONTACT_SECONDS;
+        let is_stale =
+            |owner: &&OwnerId| self.ledger.contacts().get(owner).is_some_and(|contact| contact.at < long_ago);
+        self.streams.keys().filter(is_stale).cloned().collect()
+    }
+
+    /// A commit moves to another thread, which is too dear to do every second for nothing.
+    fn needs_upkeep(&self, grace_is_over: bool) -> bool {
+        self.changed
+            || !self.problems.is_empty()
+            || self.store_fault.is_some()
+            || self.kernel_fault.is_some()
+            || (grace_is_over && self.ledger.standing() != Standing::Complete)
+            || !self.long_untouched().is_empty()
+    }
 }
 
 /// glibc would keep for good what a large update needed for a moment.
@@ -45,28 +64,27 @@ impl Agent {
         loop {
             sleep(PERIOD).await;
             let (file, grace_is_over) = (file.clone(), started.elapsed() >= self.config.ipam.grace_period);
+            if !self.state().await.needs_upkeep(grace_is_over) {
+                continue;
+            }
             let kept = self.commit(move |state| {
                 if grace_is_over && state.ledger.standing() != Standing::Complete {
                     tracing::info!("the grace period is over: addresses that nobody has claimed are free");
                     state.ledger.end_grace_period();
                 }
                 let changed = std::mem::take(&mut state.changed);
-                if changed {
-                    return_free_memory();
-                }
                 if changed || !state.problems.is_empty() || state.store_fault.is_some() {
                     state.serve_administrators(&file);
                 }
-                let long_ago = jiff::Timestamp::now().as_second() - CONTACT_SECONDS;
-                for owner in state.streams.keys() {
-                    if state.ledger.contacts().get(owner).is_some_and(|contact| contact.at < long_ago) {
-                        state.ledger.touch(owner, request(false))?;
-                    }
+                for owner in state.long_untouched() {
+                    state.ledger.touch(&owner, request(false))?;
                 }
-                Ok(())
+                Ok(changed)
             });
             // A failure to store has been logged, and the next round tries again.
-            drop(kept.await);
+            if kept.await.unwrap_or(false) {
+                spawn_blocking(return_free_memory);
+            }
         }
     }
 }

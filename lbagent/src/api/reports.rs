@@ -11,7 +11,7 @@ use tonic::Status;
 
 use super::access::Caller;
 use super::invalid;
-use crate::agent::{Agent, State, serving_key};
+use crate::agent::{Agent, State};
 use crate::config::{Config, Pool};
 use crate::ha::Role;
 use crate::kernel::layout::Side;
@@ -56,8 +56,7 @@ pub async fn list(agent: &Agent, caller: &Caller, list: v1::ListRequest) -> Resu
             add(&Key { owner: OwnerId::config(), name: spec.name.clone() }, &unserved);
         }
     }
-    let observed =
-        agent.serving.observe(balancers.keys().map(serving_key).collect(), list.with_backends).await;
+    let observed = agent.serving.observe(balancers.keys().cloned().collect(), list.with_backends).await;
     let observed =
         observed.map_err(|error| Status::unavailable(format!("cannot read the kernel's table: {error}")))?;
     let balancers = balancers

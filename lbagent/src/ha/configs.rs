@@ -4,9 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 
 use crate::config::Group;
+use crate::kernel::gate::{CONNTRACK_SYNC_PORT, lease_address};
 use crate::kernel::layout::{Layout, sync_address, vrrp_address};
 use crate::kernel::netlink::ipvs::SYNC_GROUP6;
-use crate::kernel::ruleset::{CONNTRACK_SYNC_PORT, lease_address};
 
 /// keepalived adds the number in the priority file to this.
 pub const BASE_PRIORITY: i16 = 100;

@@ -17,9 +17,9 @@ use super::link::{HEARD_ROUNDS, Link};
 use super::sender::Sender;
 use super::{Role, Status, View, Wishes};
 use crate::config::Group;
+use crate::kernel::gate::{CONNTRACK_SYNC_PORT, sync_lease};
 use crate::kernel::netlink::nftables::Nftables;
 use crate::kernel::netlink::route::Routing;
-use crate::kernel::ruleset::{CONNTRACK_SYNC_PORT, sync_lease};
 use crate::kernel::{Context, Error, Kernel, notes};
 
 /// Rounds that a new agent listens before it stands for election, so that it knows who is there.

@@ -7,7 +7,7 @@ use super::error::{Context, Error};
 use super::firewall::Firewall;
 use super::layout::{Layout, SHARED_INSIDE, SHARED_OUTSIDE};
 use super::netlink::route::{Address, Link, Routing};
-use super::{Sockets, ruleset, sysctl};
+use super::{Sockets, gate, ruleset, sysctl};
 
 /// Returns the interface that answers for VIPs.
 pub fn ensure(layout: &Layout, firewall: &mut Firewall, sockets: &mut Sockets) -> Result<Link, Error> {
@@ -17,7 +17,7 @@ pub fn ensure(layout: &Layout, firewall: &mut Firewall, sockets: &mut Sockets) -
     routing.set_up(&loopback).cannot("bring lo up")?;
     let was_alone = ensure_macvlans(layout, routing)?;
     // The rules come before any address or forwarding, so that nothing is ever exposed.
-    let lease = if was_alone { ruleset::first_lease() } else { String::new() };
+    let lease = if was_alone { gate::first_lease() } else { String::new() };
     firewall.ensure(&mut sockets.nftables, ruleset::render(layout), &lease)?;
     sysctl::ensure(layout)?;
 

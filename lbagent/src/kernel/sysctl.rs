@@ -51,8 +51,6 @@ fn wanted(layout: &Layout) -> Vec<(String, String)> {
     set("ipv4/conf/all/arp_ignore", &0);
     set("ipv4/conf/all/arp_announce", &2);
     set("ipv4/conf/all/promote_secondaries", &1);
-    // With VIPs as local routes, the kernel would look up the source of every packet. Our rules do so for the first.
-    set("ipv4/conf/all/accept_local", &1);
     // Next to no packet is for a socket of this namespace.
     set("ipv4/ip_early_demux", &0);
     set("ipv4/ip_forward", &1);

@@ -70,8 +70,8 @@ impl Ledger {
 
     /// Notes that an owner has connected or gone.
     pub fn touch(&mut self, owner: &OwnerId, request: Request) -> Result<(), Error> {
-        let known = self.contacts.values().filter(|contact| contact.at != 0).count();
-        if !self.contacts.contains_key(owner) && known >= limits::OWNERS {
+        let known = || self.contacts.values().filter(|contact| contact.at != 0).count();
+        if !self.contacts.contains_key(owner) && known() >= limits::OWNERS {
             let limit = limits::OWNERS;
             return Err(Error::Limit(format!(
                 "the agent has its limit of {limit} owners: remove old ones with `lbctl owner purge`"

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use pontoon_proto::{Listener, Name, Node, OwnerId, Spec, v1};
+use pontoon_proto::{Listener, Node, OwnerId, Spec, v1};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 use tracing::warn;
@@ -23,14 +23,9 @@ use self::plan::Plan;
 use crate::health::{self, Interest, Probe, Verdict};
 use crate::kernel::layout::Layout;
 use crate::kernel::{self, Kernel, ServerState};
+use crate::ledger::Key;
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
-
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Key {
-    pub owner: OwnerId,
-    pub name: Name,
-}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Balancer {
@@ -150,6 +145,8 @@ impl Worker {
                 request = requests.recv() => match request {
                     Some(request) => {
                         self.answer(request).await;
+                        // Its caller has been woken on this thread, and would wait for whatever we do next.
+                        tokio::task::yield_now().await;
                         continue;
                     }
                     None => return,

@@ -99,22 +99,23 @@ async fn nothing_answers_on_the_other_ports_of_a_vip_and_the_nodes_are_out_of_re
 }
 
 #[tokio::test]
-async fn a_packet_that_claims_to_come_from_a_vip_is_dropped() -> Result<()> {
+async fn a_packet_from_outside_cannot_join_a_nodes_own_flow_to_a_vip() -> Result<()> {
     let lab = shared().await;
     let web = Balancer::service(&lab, "impersonated", json!({})).await?;
-    let vip = SocketAddr::new(web.vips[0], 80);
+    let (vip, node) = (SocketAddr::new(web.vips[0], 80), lab.node(1));
     lab.client().ask_udp(vip).await?;
+    let hairpin = node.host().udp_socket((node.address(), 0))?;
+    Answer::by_datagram(&hairpin, vip).await?;
 
     let impostor = lab.client().enter(|| Socket::new(Domain::IPV4, Type::DGRAM, None))??;
     impostor.set_ip_transparent_v4(true)?;
-    impostor.bind(&SocketAddr::new(vip.ip(), 4000).into())?;
+    impostor.bind(&hairpin.local_addr()?.into())?;
     impostor.send_to(b"who\n", &vip.into())?;
-    // This one takes the same way, and so arrives later.
+    // This one takes the same way, and so is answered later.
     lab.client().ask_udp(vip).await?;
-
-    let list = lab.agent(1).in_lb("conntrack").args(["-L", "-p", "udp", "--orig-dst", &vip.ip().to_string()]);
-    let flows = list.run().await?;
-    let from = |source: IpAddr| flows.contains(&format!("src={source} dst={}", vip.ip()));
-    assert!(from(plan::CLIENT.v4()) && !from(vip.ip()), "{flows}");
+    assert!(
+        is_silent(hairpin.recv(&mut [0; 256])).await,
+        "the node got an answer to the impostor's question"
+    );
     Ok(())
 }

@@ -49,7 +49,7 @@ pub fn count<'a>(answers: impl IntoIterator<Item = &'a Answer>) -> [usize; 3] {
 }
 
 /// Whether an attempt to connect is neither accepted nor refused, with time for a second SYN.
-pub async fn is_silent(attempt: impl Future<Output = Result<TcpStream>>) -> bool {
+pub async fn is_silent(attempt: impl Future) -> bool {
     tokio::time::timeout(Duration::from_millis(1500), attempt).await.is_err()
 }
 
