@@ -283,7 +283,7 @@ proptest! {
                 _ => {
                     let verdicts = [Passing(2), Failing(Fault::Refused), Lapsing(Fault::NoEndpoints)];
                     if let Some(probe) = rig.probes.iter().nth(choice % rig.probes.len().max(1)) {
-                        rig.model.hear(probe, verdicts[usize::from(n) - 1]);
+                        rig.model.hear([(probe.clone(), verdicts[usize::from(n) - 1])]);
                     }
                     Changes::default()
                 }
@@ -293,7 +293,7 @@ proptest! {
             let (mut table, mut probes) = (BTreeMap::new(), BTreeSet::new());
             for (name, balancer) in live.iter().filter_map(|(name, balancer)| Some((name, balancer.as_ref()?))) {
                 for (plan, (vip, listener)) in rig.model.plans(&key(name), &HashMap::default()).into_iter().zip(balancer.listeners()) {
-                    table.insert(server_key(vip, listener), plan.virtual_server(&balancer.spec));
+                    table.insert(server_key(vip, listener), Arc::new(plan.virtual_server(&balancer.spec)));
                     probes.extend(plan.probes);
                 }
             }

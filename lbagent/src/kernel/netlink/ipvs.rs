@@ -27,6 +27,7 @@ enum Command {
     DelDaemon = 10,
     GetDaemon = 11,
     SetConfig = 12,
+    GetConfig = 13,
     GetInfo = 15,
 }
 
@@ -171,15 +172,22 @@ impl Ipvs {
         Ok(Attributes::after_header(&answer).u32(top::CONN_TAB_SIZE).unwrap_or(0))
     }
 
+    /// Writes nothing if they are right already.
     pub fn set_timeouts(&mut self, timeouts: &Timeouts) -> io::Result<()> {
         let values = [
             (top::TIMEOUT_TCP, timeouts.tcp),
             (top::TIMEOUT_TCP_FIN, timeouts.tcp_fin),
             (top::TIMEOUT_UDP, timeouts.udp),
-        ];
+        ]
+        .map(|(kind, timeout)| (kind, timeout.as_secs().clamp(1, 2_000_000) as u32));
+        let answer = self.socket.call(&self.request(Command::GetConfig))?;
+        if values.iter().all(|(kind, seconds)| Attributes::after_header(&answer).u32(*kind) == Some(*seconds))
+        {
+            return Ok(());
+        }
         let request =
-            values.into_iter().fold(self.request(Command::SetConfig), |request, (kind, timeout)| {
-                request.with(kind, (timeout.as_secs().clamp(1, 2_000_000) as u32).to_ne_bytes())
+            values.into_iter().fold(self.request(Command::SetConfig), |request, (kind, seconds)| {
+                request.with(kind, seconds.to_ne_bytes())
             });
         self.socket.call(&request).map(drop)
     }

@@ -1,6 +1,6 @@
 //! Groups of ledgers and the client's own reasoning, under random edits, splits, restarts and lost stores.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use pontoon_proto::client::{Answers, Page};
 use pontoon_proto::{Entry, Family, Name};
