@@ -9,7 +9,7 @@ use pontoon_lab::{Answer, Connection, Lab, Options, plan};
 use pontoon_proto::client::{Credentials, Group};
 use pontoon_proto::v1;
 use serde_json::{Value, json};
-use tokio::net::{TcpStream, UdpSocket};
+use tokio::net::UdpSocket;
 use tokio::sync::{OnceCell, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 const SERVICE: &str = "web";

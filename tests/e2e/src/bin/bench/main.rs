@@ -5,6 +5,7 @@ mod control;
 mod failover;
 mod plot;
 mod report;
+mod rivals;
 mod run;
 mod sample;
 mod usage;

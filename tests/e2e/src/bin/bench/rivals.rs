@@ -1,10 +1,18 @@
 //! Containers beside the agent's, on the same kernel and networks, in which the baselines run.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::Result;
-use pontoon_lab::{Agent, Command, Lab, Process};
+use pontoon_lab::{Agent, Command, KUBE_PROXY_PORT, Lab, Process};
+
+/// Where it listens, and its backends.
+pub type VirtualServer = (SocketAddr, Vec<SocketAddr>);
+
+/// The check that the agent makes of a node, for [`Rival::keepalived`].
+pub fn kube_proxy_check() -> String {
+    format!("  HTTP_GET {{\n   connect_port {KUBE_PROXY_PORT}\n   url {{\n    path /healthz\n   }}\n  }}\n")
+}
 
 pub struct Rival {
     pub container: Arc<Agent>,
@@ -72,6 +80,23 @@ impl Rival {
             self.shell(&script).run().await?;
         }
         Ok(())
+    }
+
+    /// `settings` are for each backend.
+    pub async fn keepalived(&self, servers: &[VirtualServer], settings: &str) -> Result<Command> {
+        let mut config = String::from("global_defs {\n router_id baseline\n}\n");
+        for (server, backends) in servers {
+            let (vip, port) = (server.ip(), server.port());
+            config +=
+                &format!("virtual_server {vip} {port} {{\n lvs_sched wrr\n lvs_method NAT\n protocol TCP\n");
+            let real =
+                |to: &SocketAddr| format!(" real_server {} {} {{\n{settings} }}\n", to.ip(), to.port());
+            config.extend(backends.iter().map(real).chain(["}\n".into()]));
+        }
+        let file = self.put("keepalived.conf", config).await?;
+        Ok(self.shell(&format!(
+            "exec keepalived --check --dont-fork --log-console --no-syslog --use-file {file}"
+        )))
     }
 
     pub async fn run_haproxy(&self, backend: IpAddr, ports: &[u16]) -> Result<Process> {

@@ -7,9 +7,9 @@ use pontoon_lab::{Lab, Process, plan};
 use pontoon_proto::{Backends, Check, Listener, Protocol, Spec};
 
 use super::load::{self, Load, PORTS};
-use super::rivals::Rival;
 use super::site::Site;
 use crate::report::{Figure, Target};
+use crate::rivals::Rival;
 use crate::run::Run;
 use crate::sample::interleave;
 

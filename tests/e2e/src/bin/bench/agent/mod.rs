@@ -2,7 +2,6 @@
 
 mod dataplane;
 mod load;
-mod rivals;
 mod site;
 mod table;
 

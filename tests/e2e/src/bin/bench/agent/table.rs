@@ -1,17 +1,17 @@
 //! What a large table costs: loading it, changing it, and holding it.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use pontoon_lab::{Command, KUBE_PROXY_PORT, Lab, PATIENCE, plan, retry};
+use pontoon_lab::{Command, Lab, PATIENCE, plan, retry};
 use pontoon_proto::{Backends, Check, Listener, Protocol, Spec, Wish};
 
 use super::dataplane;
-use super::rivals::Rival;
 use super::site::Site;
 use crate::report::{Figure, Target};
+use crate::rivals::{Rival, VirtualServer, kube_proxy_check};
 use crate::run::Run;
 use crate::sample::{interleave, median};
 use crate::usage::Usage;
@@ -19,7 +19,6 @@ use crate::usage::Usage;
 pub const NODES: u16 = 10;
 const PORT: u16 = 80;
 const MASQUERADE: &str = "type nat hook postrouting priority srcnat; oifname eth1 masquerade";
-const KEEPALIVED: &str = "exec keepalived --check --dont-fork --log-console --no-syslog --use-file";
 
 fn node_port(number: u16) -> u16 {
     30_000 + number % 2768
@@ -54,7 +53,7 @@ pub async fn large_site(run: &Run) -> Result<Site> {
 /// The same table for the baselines. Its last virtual server is on the container's own address.
 struct Twin {
     rival: Rival,
-    servers: Vec<(SocketAddr, Vec<SocketAddr>)>,
+    servers: Vec<VirtualServer>,
 }
 
 impl Twin {
@@ -76,19 +75,6 @@ impl Twin {
             rules.extend(backends.iter().map(|backend| format!("-a -t {server} -r {backend} -m -w 1\n")));
         }
         Ok(self.rival.shell(&format!("exec ipvsadm -R <{}", self.rival.put("rules", rules).await?)))
-    }
-
-    async fn keepalived(&self, check: &str) -> Result<Command> {
-        let mut config = String::from("global_defs {\n router_id baseline\n}\n");
-        for (server, backends) in &self.servers {
-            config += &format!(
-                "virtual_server {} {PORT} {{\n lvs_sched wrr\n lvs_method NAT\n protocol TCP\n",
-                server.ip()
-            );
-            let real = |to: &SocketAddr| format!(" real_server {} {} {{\n{check} }}\n", to.ip(), to.port());
-            config.extend(backends.iter().map(real).chain(["}\n".into()]));
-        }
-        Ok(self.rival.shell(&format!("{KEEPALIVED} {}", self.rival.put("keepalived.conf", config).await?)))
     }
 
     async fn loaded(&self) -> Result<()> {
@@ -165,7 +151,7 @@ pub async fn program(run: &Run, site: &Site) -> Result<Vec<Figure>> {
             Ok(took)
         }
         Loader::Ipvsadm => twin.time(lab, twin.ipvsadm().await?).await,
-        Loader::Keepalived => twin.time(lab, twin.keepalived("").await?).await,
+        Loader::Keepalived => twin.time(lab, twin.rival.keepalived(&twin.servers, "").await?).await,
     };
     let loaders = [Loader::Ours, Loader::Ipvsadm, Loader::Keepalived];
     let [ours, ipvsadm, keepalived] = interleave("program", run.rounds(7), loaders, take).await?;
@@ -200,11 +186,8 @@ pub async fn change(run: &Run, [large, small]: [&Site; 2]) -> Result<Vec<Figure>
 pub async fn memory(run: &Run, site: &Site) -> Result<Vec<Figure>> {
     let (lab, count) = (&site.lab, run.size(1000, 20));
     let (specs, twin) = (services(0..count)?, Twin::boot(lab, count).await?);
-    let check = format!(
-        "  HTTP_GET {{\n   connect_port {KUBE_PROXY_PORT}\n   url {{\n    path /healthz\n   }}\n  }}\n"
-    );
     site.serve(&specs).await?;
-    let _keepalived = twin.keepalived(&check).await?.spawn("baseline")?;
+    let _keepalived = twin.rival.keepalived(&twin.servers, &kube_proxy_check()).await?.spawn("baseline")?;
     twin.loaded().await?;
     let agent = lab.agent(1);
     let take = async |program| {

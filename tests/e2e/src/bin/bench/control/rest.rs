@@ -3,12 +3,14 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use pontoon_lab::retry;
 
 use super::fleet::{self, Fleet};
 use super::machines::SHORT_POLLS;
 use super::services::Services;
 use super::{AGENT, Bench, CCM, PROVIDER, Stage, kernel_writes};
 use crate::report::{Figure, Target};
+use crate::rivals::{Rival, kube_proxy_check};
 use crate::usage::Usage;
 
 /// The provider looks at every machine once in this time.
@@ -33,9 +35,25 @@ async fn observe(bench: &Bench<'_>, stage: &Stage) -> Result<Vec<Figure>> {
     ensure!(seen > 0 && writes().await? > before, "the writes for a new Service were not counted");
     kubernetes.quiet().await?;
 
+    // The agent's work at rest is mostly its check of each node every second, so a peer does only that.
+    let rival = Rival::boot(lab).await?;
+    let nodes = lab.nodes().iter().map(|node| (node.address(), 80).into()).collect();
+    let every_second = format!("  delay_loop 1\n{}", kube_proxy_check());
+    let keepalived =
+        rival.keepalived(&[((rival.outside, 80).into(), nodes)], &every_second).await?.spawn("baseline")?;
+    retry("keepalived's checks to pass", || async {
+        ensure!(
+            keepalived.log().matches("succeed on service").count() >= lab.nodes().len(),
+            keepalived.log()
+        );
+        Ok(())
+    })
+    .await?;
+
     let cpu = async || {
+        let peer = Usage::in_container(&rival.container, "keepalived").await?;
         let agent = Usage::in_container(&lab.agent(1), AGENT).await?;
-        let all = [agent, Usage::on_machine(lab, CCM)?, Usage::on_machine(lab, PROVIDER)?];
+        let all = [agent, peer, Usage::on_machine(lab, CCM)?, Usage::on_machine(lab, PROVIDER)?];
         anyhow::Ok(all.map(|usage| usage.cpu_seconds))
     };
     let window = bench.size(WINDOW, Duration::from_millis(500));
@@ -44,16 +62,17 @@ async fn observe(bench: &Bench<'_>, stage: &Stage) -> Result<Vec<Figure>> {
         let (before, started) = (cpu().await?, Instant::now());
         tokio::time::sleep(window).await;
         let (seconds, after) = (started.elapsed().as_secs_f64(), cpu().await?);
-        Ok([0, 1, 2].map(|program| 100.0 * (after[program] - before[program]) / seconds))
+        Ok([0, 1, 2, 3].map(|program| 100.0 * (after[program] - before[program]) / seconds))
     };
     let before = writes().await?;
-    let ([agent, ccm, provider], kernel) = kernel_writes::during(lab, rest).await?;
+    let ([agent, peer, ccm, provider], kernel) = kernel_writes::during(lab, rest).await?;
     let none = |name, count| Figure::new(name, count, None, "writes", Target::AtMost(0.0));
     let share = |name, percent| Figure::new(name, percent, None, "% of a core", Target::AtMost(1.0));
     Ok(vec![
         none("rest/kubernetes-writes", writes().await? - before),
         none("rest/kernel-writes", kernel as f64),
-        share("rest/cpu/agent", agent).emulated(stage.is_emulated()),
+        Figure::new("rest/cpu/agent", agent, Some(peer), "% of a core", Target::AtMost(1.0))
+            .emulated(stage.is_emulated()),
         share("rest/cpu/ccm", ccm),
         share("rest/cpu/provider", provider),
     ])

@@ -71,7 +71,7 @@ async fn churn(bench: &Bench<'_>, stage: &Stage) -> Result<Vec<Vec<(String, Usag
             ("ccm".into(), Usage::on_machine(lab, CCM)?),
             ("provider".into(), Usage::on_machine(lab, PROVIDER)?),
         ];
-        for agent in lab.agents() {
+        for agent in lab.agents().into_iter().filter(|agent| agent.number() <= lab.options().agents) {
             used.push((agent.name().into(), Usage::in_container(&agent, AGENT).await?));
         }
         let words = used
