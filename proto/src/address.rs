@@ -150,3 +150,39 @@ mod tests {
         assert_eq!(range("2001:db8::/32").nth(u128::MAX), None);
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use pontoon_fuzz::{ADDRESS_WORDS, Fuzz, assert_one_line};
+
+    use super::*;
+
+    #[test]
+    fn address_range() {
+        let seeds = ["192.0.2.4/30 192.0.2.7-192.0.2.9", "2001:db8::1-2001:db8::ff ::/0", "192.0.2.1"];
+        Fuzz::seeds(seeds).words(ADDRESS_WORDS).text(|text| {
+            let (one, other) = text.split_once(' ').unwrap_or((text, text));
+            let [Some(one), Some(other)] = [one, other].map(read) else { return false };
+            let share_an_address = one.contains(other.first()) || other.contains(one.first());
+            assert_eq!([one.overlaps(&other), other.overlaps(&one)], [share_an_address; 2]);
+            true
+        });
+    }
+
+    fn read(text: &str) -> Option<AddressRange> {
+        let range: AddressRange = text.parse().map_err(assert_one_line).ok()?;
+        assert_eq!(range.to_string().parse(), Ok(range));
+        // Only ::/0 has one address more than its size can say.
+        let last = if range == "::/0".parse().unwrap() { u128::MAX } else { range.size() - 1 };
+        assert_eq!((range.nth(0), range.nth(last)), (Some(range.first()), Some(range.last())));
+        assert_eq!(last.checked_add(1).and_then(|beyond| range.nth(beyond)), None);
+        let middle = range.nth(last / 2).unwrap();
+        assert!(range.contains(middle) && Family::of(middle) == range.family());
+        assert_eq!(AddressRange::number(middle) - AddressRange::number(range.first()), last / 2);
+        if let Ok(network) = text.parse::<IpNet>() {
+            assert!(range.contains(network.addr()));
+            assert_eq!(last.count_ones(), u32::from(network.max_prefix_len() - network.prefix_len()));
+        }
+        Some(range)
+    }
+}

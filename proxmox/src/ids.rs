@@ -207,3 +207,27 @@ mod tests {
         }
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use pontoon_fuzz::{Fuzz, assert_one_line};
+
+    use super::*;
+
+    #[test]
+    fn provider_id() {
+        let seeds = ["5a1c0f3e-9b7d-4c21-8e55-0d6f2a7b9c10", "east/101", "/pve1/102", "103"];
+        let fuzz = Fuzz::seeds(seeds.map(|rest| format!("proxmox://{rest}")))
+            .cases([format!("proxmox://{:3000}", "")]);
+        fuzz.words("proxmox:// 99 100 999999999 1000000000 urn:uuid: { }").text(|text| {
+            let read = ProviderId::parse(text);
+            assert_eq!(read == Ok(None), !text.starts_with("proxmox://"));
+            let Ok(Some(id)) = read.map_err(assert_one_line) else { return false };
+            assert_eq!(ProviderId::parse(&id.to_string()), Ok(Some(id.clone())));
+            assert_ne!(id.uuid().is_some(), id.vmid().is_some());
+            assert!(id.vmid().is_none_or(|vmid| text.ends_with(&vmid.to_string()) && vmid >= VmId::MIN));
+            assert_ne!(id.region(), Some(""));
+            true
+        });
+    }
+}

@@ -61,3 +61,39 @@ impl fmt::Display for Properties {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use pontoon_fuzz::{ADDRESS_WORDS, Fuzz};
+
+    use super::*;
+    use crate::GuestConfig;
+
+    #[test]
+    fn property_string() {
+        let seeds = [
+            "local-lvm:vm-100-disk-0,media=cdrom,size=32G",
+            "virtio=BC:24:11:00:00:0A,bridge=k8s,tag=7,ip=192.0.2.5/24",
+            "uuid=5a1c0f3e-9b7d-4c21-8e55-0d6f2a7b9c10,base64=1,sku=YzEuYmlnIQ==",
+        ];
+        let words = "= file= volume= current= order=scsi0 1e30 NaN inf";
+        Fuzz::seeds(seeds).words(words).words(ADDRESS_WORDS).text(|text| {
+            let properties = Properties::parse(text);
+            assert_eq!(Properties::parse(&properties.to_string()), properties);
+            let changed = Properties::parse(&properties.clone().set("size", "1T").to_string());
+            assert_eq!(changed.get("size"), Some("1T"));
+            assert_eq!(changed.without("size"), properties.clone().without("size"));
+
+            let config: GuestConfig =
+                ["scsi0", "net0", "smbios1", "memory", "boot"].map(|key| (key, text)).into_iter().collect();
+            let (disk, nic) = (config.disks().remove(0), config.nics().remove(0));
+            assert_eq!(config.boot_disk().is_none(), disk.is_cdrom);
+            assert!(disk.volume.is_none_or(|volume| text.contains(&volume.to_string())));
+            assert!(nic.mac.is_none_or(|mac| text.to_ascii_lowercase().contains(&mac)));
+            assert!(config.uuid().is_none_or(|uuid| config.bears(uuid)));
+            assert!(config.smbios("sku").is_none() || properties.get("sku").is_some());
+            assert!(config.memory_mib() == 512 || properties.main("current").is_some());
+            properties.pairs().next().is_some()
+        });
+    }
+}

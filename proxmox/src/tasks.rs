@@ -227,3 +227,33 @@ mod tests {
         }
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use pontoon_fuzz::{Fuzz, assert_one_line};
+
+    use super::*;
+
+    /// A UPID, and on a second line the task's exit status.
+    #[test]
+    fn task_id() {
+        let clone = "UPID:pve1:0001A2B3:000C4D5E:6790ABCD:qmclone:9000:capi@pve!k8s:";
+        let seeds =
+            ["OK", "WARNINGS: 2", "can't lock file - got timeout"].map(|exit| format!("{clone}\n{exit}"));
+        Fuzz::seeds(seeds).words("UPID OK WARNINGS: FFFFFFFFFFFFFFFF ..").text(|text| {
+            let (text, exit) = text.split_once('\n').unwrap_or((text, "OK"));
+            let Ok(upid) = text.parse::<Upid>().map_err(assert_one_line) else { return false };
+            assert!(!upid.host().is_empty() && text.starts_with(&format!("UPID:{}:", upid.host())));
+            let end = format!("{:x}:{}:{}:{}:", upid.started(), upid.kind(), upid.subject(), upid.user());
+            assert!(text.to_ascii_lowercase().ends_with(&end.to_ascii_lowercase()));
+            assert_eq!(serde_json::from_value::<Upid>(serde_json::json!(upid)).unwrap(), upid);
+            match TaskStatus::ended(&upid, exit) {
+                TaskStatus::Failed(error) => assert_one_line(error),
+                status => {
+                    assert!(status != TaskStatus::Running && (exit == "OK" || exit.starts_with("WARN")))
+                }
+            }
+            true
+        });
+    }
+}

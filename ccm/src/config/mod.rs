@@ -4,6 +4,8 @@
 //! So is the file of liorokman's, our predecessor.
 
 mod foreign;
+#[cfg(test)]
+mod fuzz;
 mod read;
 #[cfg(test)]
 mod tests;
@@ -102,7 +104,10 @@ pub struct TlsFiles {
 impl Config {
     /// Reports every mistake at once, including credentials that cannot be read.
     pub fn load(file: &Path) -> Result<Self, Mistakes> {
-        let document = Document::read(file)?;
+        Self::read(&Document::read(file)?, file)
+    }
+
+    fn read(document: &Document, file: &Path) -> Result<Self, Mistakes> {
         let config = read::config(&document.root(), file.parent().unwrap_or(Path::new("")));
         document.finish(config)
     }

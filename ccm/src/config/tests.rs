@@ -5,13 +5,13 @@ use tempfile::TempDir;
 
 use super::*;
 
-const OURS: &str = include_str!("../../samples/pontoon.yaml");
-const PREDECESSORS: &str = include_str!("../../samples/predecessor.yaml");
-const SERGELOGVINOVS: &str = include_str!("../../samples/sergelogvinov.yaml");
-const SECRET: &str = "00000000-1111-2222-3333-444444444444";
+pub(super) const OURS: &str = include_str!("../../samples/pontoon.yaml");
+pub(super) const PREDECESSORS: &str = include_str!("../../samples/predecessor.yaml");
+pub(super) const SERGELOGVINOVS: &str = include_str!("../../samples/sergelogvinov.yaml");
+pub(super) const SECRET: &str = "00000000-1111-2222-3333-444444444444";
 
 /// A folder with `config.yaml` and every file that the samples name.
-fn folder(config: &str) -> TempDir {
+pub(super) fn folder(config: &str) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     let made = rcgen::generate_simple_self_signed(["test".to_owned()]).unwrap();
     let (cert, key) = (made.cert.pem(), made.signing_key.serialize_pem());

@@ -1,6 +1,8 @@
 //! The agent's settings: `lbmanager.yaml`, read into types that are known to make sense together.
 
 mod entries;
+#[cfg(test)]
+mod fuzz;
 mod group;
 mod ipam;
 mod network;

@@ -1,7 +1,7 @@
 use super::*;
 
-const SAMPLE: &str = include_str!("sample.yaml");
-const PREDECESSOR: &str = include_str!("../../fixtures/predecessor/lbmanager.yaml");
+pub(super) const SAMPLE: &str = include_str!("sample.yaml");
+pub(super) const PREDECESSOR: &str = include_str!("../../fixtures/predecessor/lbmanager.yaml");
 
 fn parse(text: &str) -> Result<Config, String> {
     Config::parse(text, Path::new(DEFAULT_PATH))

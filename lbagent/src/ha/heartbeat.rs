@@ -74,3 +74,24 @@ mod tests {
         assert_eq!((active, caught_up, priority, heartbeat.copies.finished), (true, true, 140, 8));
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use pontoon_fuzz::Fuzz;
+
+    use super::*;
+
+    /// The input is signed first, since nothing else gets as far as the JSON.
+    #[test]
+    fn heartbeat() {
+        let seed = Heartbeat { witnesses: vec![[192, 0, 2, 1].into()], ..Heartbeat::default() };
+        let seal = Seal::new(Some([1; 32]), b"a");
+        Fuzz::seeds(serde_json::to_vec(&seed)).words("null true [] {} 1e999").bytes(move |body| {
+            assert_eq!(seal.decode(&[MAGIC, body].concat()), None);
+            let signed = [MAGIC, hmac::sign(&seal.0, body).as_ref(), body].concat();
+            let Some(heartbeat) = seal.decode(&signed) else { return false };
+            assert_eq!(seal.decode(&seal.encode(&heartbeat)), Some(heartbeat));
+            true
+        });
+    }
+}

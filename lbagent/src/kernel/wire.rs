@@ -121,3 +121,31 @@ fn icmpv6(mac: Mac, source: Ipv6Addr, group: Ipv6Addr, mut message: Vec<u8>) -> 
     let [.., a, b, c, d] = group.octets();
     frame([0x33, 0x33, a, b, c, d], mac, IPV6, &packet)
 }
+
+#[cfg(test)]
+mod fuzz {
+    use pontoon_fuzz::Fuzz;
+
+    use super::*;
+
+    #[test]
+    fn neighbour_frame() {
+        const OURS: Mac = [2, 0, 0, 0, 0, 1];
+        const THEIRS: Mac = [2, 0, 0, 0, 0, 2];
+        let reply = |address: IpAddr| {
+            let mut frame = announcement(THEIRS, address);
+            frame[..6].copy_from_slice(&OURS);
+            if address.is_ipv4() {
+                frame[HEADER + 7] = 2;
+            }
+            frame
+        };
+        let seeds = ["192.0.2.1", "2001:db8::1"].map(|address| reply(address.parse().unwrap()));
+        Fuzz::seeds(seeds).bytes(move |frame| {
+            let Some(address) = answer(OURS, frame) else { return false };
+            assert_eq!(answer(OURS, &reply(address)), Some(address));
+            assert_eq!((answer(THEIRS, frame), answer(OURS, &probe(OURS, address))), (None, None));
+            true
+        });
+    }
+}

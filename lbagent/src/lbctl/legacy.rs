@@ -198,3 +198,46 @@ mod tests {
         }
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use pontoon_fuzz::{ADDRESS_WORDS, Fuzz, assert_one_line};
+
+    use super::*;
+
+    /// A line in the predecessor's form, whose words are also read as each kind of argument.
+    #[test]
+    fn command_line() {
+        let seeds = ["-op addTgt -name a -srv 198.51.100.1 -sport 53 -tcp=f", "--addr=lb1 --op=list"];
+        let words = "delSrv delTgt addSrv -dport 53:5353/udp https:6443/readyz tcp:1 none IPv6 90s";
+        Fuzz::seeds(seeds).words(words).words(ADDRESS_WORDS).text(|line| {
+            let words: Vec<_> = line.split(' ').map(String::from).collect();
+            words.iter().take(12).for_each(|word| argument(word));
+            let Ok((_, operation)) = parse(&words).map_err(assert_one_line) else { return false };
+            assert!(is_legacy(&words));
+            if let Operation::AddTarget(_, port, target) | Operation::DeleteTarget(_, port, target) =
+                operation
+            {
+                assert!(port.number != 0 && target.or_port(0).port() != 0);
+            }
+            true
+        });
+    }
+
+    fn argument(word: &str) {
+        if let Ok(port) = word.parse::<Port>().map_err(assert_one_line) {
+            assert_eq!(port.to_string().parse(), Ok(Port { backend: None, ..port }));
+        }
+        if let Ok(endpoint) = word.parse::<Endpoint>().map_err(assert_one_line) {
+            let address = endpoint.or_port(80);
+            assert!(endpoint.matches(address));
+            assert_eq!(address.to_string().parse().map(|same: Endpoint| same.or_port(1)), Ok(address));
+        }
+        if let Ok(pontoon_proto::Check::Http(http)) = syntax::check(word).map_err(assert_one_line) {
+            assert!(http.path.starts_with('/') && http.port != Some(0));
+        }
+        if let Ok(range) = syntax::source_range(word).map_err(assert_one_line) {
+            assert_eq!(syntax::source_range(&range.to_string()), Ok(range));
+        }
+    }
+}

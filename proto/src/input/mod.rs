@@ -5,6 +5,8 @@
 //! [`Document::finish`] can report all mistakes together.
 
 #[cfg(test)]
+mod fuzz;
+#[cfg(test)]
 mod tests;
 mod tree;
 mod value;

@@ -2,6 +2,8 @@
 
 mod annotations;
 #[cfg(test)]
+mod fuzz;
+#[cfg(test)]
 mod tests;
 
 use std::{net::IpAddr, time::Duration};

@@ -147,3 +147,66 @@ impl<'a> Connection<'a> {
         Removal(Message::new(DELETE, 0, &[self.family, 0, 0, 0]).with(ORIGINAL | NESTED, tuple.0))
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use pontoon_fuzz::Fuzz;
+
+    use super::super::message::{family, octets};
+    use super::*;
+
+    /// An entry of the table, from the ends of its original tuple and then of its reply.
+    fn entry(number: u8, ends: [SocketAddr; 4], state: u8) -> Vec<u8> {
+        let tuple = |message: Message, kind, from: SocketAddr, to: SocketAddr| {
+            let ip = usize::from(from.is_ipv6());
+            message.nest(kind, |tuple| {
+                tuple
+                    .nest(TUPLE_IP, |ips| {
+                        ips.with(SOURCE[ip], octets(from.ip())).with(DESTINATION[ip], octets(to.ip()))
+                    })
+                    .nest(TUPLE_PROTO, |ports| {
+                        let ports = ports.with(PROTO_NUMBER, [number]);
+                        ports
+                            .with(SOURCE[2], from.port().to_be_bytes())
+                            .with(DESTINATION[2], to.port().to_be_bytes())
+                    })
+            })
+        };
+        let message = Message::new(GET, 0, &[family(ends[0].ip()), 0, 0, 0]);
+        let message = tuple(tuple(message, ORIGINAL, ends[0], ends[1]), REPLY, ends[2], ends[3]);
+        message
+            .nest(PROTOINFO, |info| info.nest(PROTOINFO_TCP, |tcp| tcp.with(STATE, [state])))
+            .body()
+            .to_vec()
+    }
+
+    #[test]
+    fn netlink_conntrack() {
+        let ipv4 = ["203.0.113.1:5000", "192.0.2.1:80", "198.51.100.1:8080", "203.0.113.1:5000"];
+        let ipv6 = ["[2001:db8::1]:5000", "[2001:db8::2]:53", "[2001:db8::2]:53", "[2001:db8::1]:5000"];
+        let seeds = [(6, ipv4), (17, ipv6)]
+            .map(|(number, ends)| entry(number, ends.map(|end| end.parse().unwrap()), 3));
+        Fuzz::seeds(seeds).bytes(|payload| {
+            let Some(connection) = Connection::read(payload) else { return false };
+            let ([client, front], [backend, seen]) = (connection.original, connection.reply);
+            let (flow, translation) = (connection.flow(|_, _| true), connection.translation());
+            assert_eq!(flow.is_some(), front != backend);
+            assert_eq!(translation.is_some(), front != backend || client != seen);
+            assert!(connection.flow(|_, _| false).is_none());
+
+            // Agents compare fingerprints, so nothing but the tuples may count.
+            let plain = entry(connection.number, [client, front, backend, seen], 0);
+            let fingerprint = |translation: Translation| translation.fingerprint;
+            let same = Connection::read(&plain).unwrap().translation();
+            assert_eq!(same.map(fingerprint), translation.map(fingerprint));
+
+            // A request without a tuple would empty the whole table.
+            let removal = connection.removal().0;
+            let named = Attributes::after_header(removal.body()).get(ORIGINAL);
+            assert!(
+                named.is_some_and(|tuple| !tuple.is_empty()) && named == connection.attributes.get(ORIGINAL)
+            );
+            true
+        });
+    }
+}

@@ -344,3 +344,52 @@ fn read_counters(attributes: Attributes<'_>) -> Counters {
         [1, 2, 3, 4, 5].map(|kind| attributes.bytes(kind).map_or(0, u64::from_ne_bytes));
     Counters { connections, packets_in, packets_out, bytes_in, bytes_out }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use pontoon_fuzz::Fuzz;
+    use pontoon_proto::Protocol;
+
+    use super::*;
+
+    #[test]
+    fn netlink_ipvs() {
+        let settings = Service { scheduler: "mh".into(), flags: PERSISTENT, timeout: 60, netmask: 128 };
+        let seeds = ["192.0.2.1:80", "[2001:db8::1]:80"].into_iter().flat_map(|address| {
+            let address: SocketAddr = address.parse().unwrap();
+            let key = ServerKey { vip: address.ip(), protocol: Protocol::Tcp, port: 443 };
+            [Step::AddService(settings.clone()), Step::AddBackend(address, 3)]
+                .map(|step| encode(0, key, &step).body().to_vec())
+        });
+        Fuzz::seeds(seeds).bytes(|payload| {
+            let found = Attributes::after_header(payload);
+            let Some((key, settings)) = read_service(found.nested(top::SERVICE)) else { return false };
+            let request = encode(0, key, &Step::SetService(settings.clone()));
+            let sent = Attributes::after_header(request.body()).nested(top::SERVICE);
+            assert_eq!(read_service(sent), Some((key, settings)));
+            let identity = [service::AF, service::PROTOCOL, service::ADDR, service::PORT];
+            assert_names_the_same(sent, found.nested(top::SERVICE), &identity);
+
+            if let Some((backend, destination)) = read_destination(found.nested(top::DEST)) {
+                let request = encode(0, key, &Step::SetBackend(backend, destination.weight));
+                let sent = Attributes::after_header(request.body()).nested(top::DEST);
+                let (same, read) = read_destination(sent).unwrap();
+                assert_eq!((same, read.weight, read.plain), (backend, destination.weight, true));
+                assert_names_the_same(
+                    sent,
+                    found.nested(top::DEST),
+                    &[dest::ADDR_FAMILY, dest::ADDR, dest::PORT],
+                );
+            }
+            true
+        });
+    }
+
+    /// A request about what was listed must not reach anything else.
+    #[track_caller]
+    fn assert_names_the_same(sent: Attributes<'_>, listed: Attributes<'_>, identity: &[u16]) {
+        for &kind in identity {
+            assert!(listed.get(kind).unwrap().starts_with(sent.get(kind).unwrap()), "attribute {kind}");
+        }
+    }
+}

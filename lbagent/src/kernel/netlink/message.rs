@@ -217,3 +217,52 @@ mod tests {
         }
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use pontoon_fuzz::Fuzz;
+
+    use super::*;
+
+    fn datagram(messages: &[Message]) -> Vec<u8> {
+        let mut datagram = Vec::new();
+        messages.iter().for_each(|message| message.emit(7, 0, &mut datagram));
+        datagram
+    }
+
+    #[test]
+    fn netlink_framing() {
+        let data = Message::new(20, 0, &[0; 4]).nest(1, |inner| inner.with_text(6, "wlc").with(4, [0, 80]));
+        let error = |code: i32| Message::new(ERROR, 0, &code.to_ne_bytes());
+        let seeds = [datagram(&[data, Message::new(DONE, 0, &[0; 4])]), datagram(&[error(-17)])];
+        let cases = [datagram(&[error(-524)]), datagram(&[Message::new(ERROR, 0, &[])])];
+        Fuzz::seeds(seeds).cases(cases).bytes(|datagram| {
+            assert!(replies(datagram).count() <= datagram.len() / HEADER);
+            if let Some((_, Reply::End(Ok(())))) = replies(datagram).next() {
+                let length = u32::from_ne_bytes(bytes_at(datagram, 0).unwrap()) as usize;
+                let is_done = bytes_at(datagram, 4) == Some(DONE.to_ne_bytes());
+                assert!(is_done || length >= HEADER + 4, "an error without its code passes for success");
+            }
+            for (_, reply) in replies(datagram) {
+                match reply {
+                    Reply::Data(payload) => survive_encoding(Attributes::after_header(payload)),
+                    Reply::End(outcome) => assert_ne!(outcome.map_err(|errno| errno as i32), Err(0)),
+                }
+            }
+            replies(datagram).next().is_some()
+        });
+    }
+
+    fn survive_encoding(attributes: Attributes<'_>) {
+        assert!(attributes.iter().map(|(_, value)| 4 + value.len()).sum::<usize>() <= attributes.0.len());
+        let add = |message: Message, (kind, value)| message.with(kind, value);
+        let copy = attributes.iter().fold(Message::new(20, 0, &[]), add);
+        assert!(Attributes(copy.body()).iter().eq(attributes.iter()));
+        for (kind, _) in attributes.iter().take(8) {
+            let length = attributes.get(kind).unwrap().len();
+            assert_eq!(attributes.u32(kind).is_some(), length >= 4);
+            assert!(attributes.text(kind).is_none_or(|text| text.len() < length && !text.contains('\0')));
+            assert!(attributes.nested(kind).iter().count() <= length / 4);
+        }
+    }
+}

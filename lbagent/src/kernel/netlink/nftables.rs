@@ -16,6 +16,7 @@ use crate::kernel::ServerKey;
 pub const TABLE: &str = "pontoon";
 /// The set that has an element while this agent may answer for the group.
 pub const LEASE_SET: &str = "alive";
+const ADMISSION_SETS: [&str; 4] = ["open4", "open6", "allowed4", "allowed6"];
 
 const SUBSYSTEM: u16 = 10;
 const BATCH_BEGIN: u16 = 0x10;
@@ -112,7 +113,7 @@ impl Nftables {
     /// Lists the admissions, and removes elements that stand for no virtual server.
     pub fn sweep(&mut self) -> io::Result<Vec<(ServerKey, Admission)>> {
         let (mut admissions, mut foreign) = (Vec::new(), Vec::new());
-        for set in ["open4", "open6", "allowed4", "allowed6"] {
+        for set in ADMISSION_SETS {
             for element in self.elements(INET, set)? {
                 match element.decode() {
                     Some(admission) => admissions.push(admission),
@@ -162,10 +163,7 @@ impl Nftables {
     fn elements(&mut self, family: u8, set: &'static str) -> io::Result<Vec<Element>> {
         let mut elements = Vec::new();
         self.0.dump(&in_set(request(GET_ELEMENTS, 0, family), set), |payload| {
-            for (_, element) in Attributes::after_header(payload).nested(ELEMENTS).iter() {
-                let value = |kind| Attributes(element).nested(kind).get(VALUE).map(<[u8]>::to_vec);
-                elements.extend(value(KEY).map(|key| Element { set, key, end: value(KEY_END) }));
-            }
+            elements.extend(Element::list(set, payload));
         })?;
         Ok(elements)
     }
@@ -196,6 +194,13 @@ impl Element {
         }
     }
 
+    fn list(set: &'static str, payload: &[u8]) -> impl Iterator<Item = Self> {
+        Attributes::after_header(payload).nested(ELEMENTS).iter().filter_map(move |(_, element)| {
+            let value = |kind| Attributes(element).nested(kind).get(VALUE).map(<[u8]>::to_vec);
+            Some(Self { set, key: value(KEY)?, end: value(KEY_END) })
+        })
+    }
+
     fn decode(&self) -> Option<(ServerKey, Admission)> {
         let (family, size) = if self.set.ends_with('4') { (libc::AF_INET, 4) } else { (libc::AF_INET6, 16) };
         let read = |bytes: &[u8]| address(family as u8, bytes);
@@ -218,5 +223,41 @@ impl Element {
             let item = item.nest(KEY, |key| key.with(VALUE, &self.key));
             self.end.iter().fold(item, |item, end| item.nest(KEY_END, |key| key.with(VALUE, end)))
         })
+    }
+}
+
+#[cfg(test)]
+mod fuzz {
+    use pontoon_fuzz::Fuzz;
+    use pontoon_proto::Protocol;
+
+    use super::*;
+
+    fn listing(element: &Element) -> Vec<u8> {
+        request(NEW_ELEMENTS, 0, INET).nest(ELEMENTS, |list| element.emit(list)).body().to_vec()
+    }
+
+    #[test]
+    fn netlink_nftables() {
+        let seeds =
+            [["192.0.2.1", "192.0.2.9"], ["2001:db8::1", "2001:db8::9"]].into_iter().flat_map(|ends| {
+                let [first, last] = ends.map(|end| end.parse().unwrap());
+                let server = ServerKey { vip: first, protocol: Protocol::Udp, port: 53 };
+                [Admission::Everybody, Admission::Range(first, last)]
+                    .map(|it| listing(&Element::new(server, it)))
+            });
+        Fuzz::seeds(seeds).bytes(|payload| {
+            let mut accepted = false;
+            for found in ADMISSION_SETS.into_iter().flat_map(|set| Element::list(set, payload)) {
+                // Either way it must be possible to remove it: as it was listed, or by what it stands for.
+                let removal = found.decode().map(|(server, admission)| Element::new(server, admission));
+                let listing = listing(removal.as_ref().unwrap_or(&found));
+                let named = Element::list(found.set, &listing).next().unwrap();
+                assert_eq!(named.key, found.key);
+                assert!(named.end == found.end || found.set.starts_with("open"));
+                accepted |= removal.inspect(|removal| assert_eq!(removal.set, found.set)).is_some();
+            }
+            accepted
+        });
     }
 }

@@ -223,18 +223,11 @@ impl Routing {
     }
 
     pub fn routes(&mut self) -> io::Result<Vec<Route>> {
-        let read = |message: RouteMessage| Route {
-            link: message.attributes.iter().find_map(|attribute| match attribute {
-                RouteAttribute::Oif(index) => Some(*index),
-                _ => None,
-            }),
-            gateway: message.attributes.iter().find_map(|attribute| match attribute {
-                RouteAttribute::Gateway(address) => route_address(address),
-                _ => None,
-            }),
-            message,
-        };
-        Ok(self.table(RouteHeader::RT_TABLE_MAIN, RouteProtocol::Unspec)?.into_iter().map(read).collect())
+        Ok(self
+            .table(RouteHeader::RT_TABLE_MAIN, RouteProtocol::Unspec)?
+            .into_iter()
+            .map(read_route)
+            .collect())
     }
 
     /// Adds the same route through another link, behind the original.
@@ -384,6 +377,20 @@ fn route_message(of_family: IpAddr, table: u8, protocol: RouteProtocol) -> Route
     message
 }
 
+fn read_route(message: RouteMessage) -> Route {
+    Route {
+        link: message.attributes.iter().find_map(|attribute| match attribute {
+            RouteAttribute::Oif(index) => Some(*index),
+            _ => None,
+        }),
+        gateway: message.attributes.iter().find_map(|attribute| match attribute {
+            RouteAttribute::Gateway(address) => route_address(address),
+            _ => None,
+        }),
+        message,
+    }
+}
+
 fn through(route: &Route, link: &Link) -> RouteMessage {
     use RouteAttribute::{Destination, Gateway, Metrics, Oif, PrefSource, Priority, Via};
     let mut message = route.message.clone();
@@ -410,3 +417,6 @@ fn neighbour_address(entry: &NeighbourMessage) -> Option<IpAddr> {
         _ => None,
     })
 }
+
+#[cfg(test)]
+mod fuzz;
