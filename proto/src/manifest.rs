@@ -9,7 +9,6 @@
 //!     targets: [198.51.100.11, {address: "198.51.100.12:6443", weight: 2, name: cp2}]
 //! ```
 
-use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
@@ -19,19 +18,6 @@ use crate::input::Value;
 use crate::{
     Backends, Check, HttpCheck, Listener, Name, OwnerPattern, Protocol, Scheduler, Spec, Target, Wish, quoted,
 };
-
-/// Reads a list of entries, each with a name of its own.
-pub fn read_entries(list: &Value) -> Vec<Spec> {
-    let mut names = HashSet::new();
-    let read = |item: &Value| {
-        let spec = read_entry(item)?;
-        if !names.insert(spec.name.clone()) {
-            item.mistake(format!("the name {} is used twice: rename or remove one", spec.name));
-        }
-        Some(spec)
-    };
-    list.list().iter().filter_map(read).collect()
-}
 
 pub fn read_entry(value: &Value) -> Option<Spec> {
     let map = value.map();
@@ -87,7 +73,8 @@ fn read_listener(value: &Value) -> Option<Listener> {
 fn read_target(value: &Value, default_port: u16) -> Option<Target> {
     let address = |value: &Value| match value.text()?.parse::<IpAddr>() {
         Ok(address) => Some(SocketAddr::new(address, default_port)),
-        Err(_) => value.parse(),
+        // The kernel knows no zone, as in `[2001:db8::1%2]:80`, so it must not make two targets of one.
+        Err(_) => value.parse().map(|address: SocketAddr| SocketAddr::new(address.ip(), address.port())),
     };
     if !value.is_map() {
         return Some(Target { address: address(value)?, weight: 1, name: None });
@@ -267,6 +254,7 @@ mod tests {
             ("ports: [{port: 0}]", "from 1 to 65535"),
             ("ports: [{port: 80, targets: [127.0.0.1]}]", "another host"),
             ("ports: [{port: 80, check: {type: http, path: \"/a\\r\\nb\"}}]", "URL-encoded"),
+            ("ports: [{port: 80, targets: ['2001:db8::1', '[2001:db8::1%2]:80']}]", "listed twice"),
             ("affinity: 1500ms", "whole number of seconds"),
         ] {
             let message = read(&format!("name: a\n{text}")).unwrap_err();

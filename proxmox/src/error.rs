@@ -236,7 +236,7 @@ impl fmt::Display for Error {
 impl std::error::Error for Error {}
 
 /// Makes outside text fit for a log line or an Event.
-fn one_line(text: &str) -> String {
+pub(crate) fn one_line(text: &str) -> String {
     let words: Vec<_> = text.split(|c: char| c.is_whitespace() || c.is_control()).collect();
     words.join(" ").trim().chars().take(500).collect()
 }

@@ -14,7 +14,12 @@ pub struct InvalidId {
 
 impl InvalidId {
     pub(crate) fn new(text: impl ToString, expected: &'static str) -> Self {
-        Self { text: text.to_string(), expected }
+        let mut text = text.to_string();
+        // It goes into logs and Events.
+        if let Some((end, _)) = text.char_indices().nth(160) {
+            text.replace_range(end.., "...");
+        }
+        Self { text, expected }
     }
 }
 
@@ -195,6 +200,12 @@ mod tests {
     fn a_uuid_is_read_in_any_case_and_written_in_lower_case() {
         let id = ProviderId::parse("proxmox://5A1C0F3E-9B7D-4C21-8E55-0D6F2A7B9C10").unwrap().unwrap();
         assert_eq!(id.to_string(), BY_UUID);
+    }
+
+    #[test]
+    fn only_the_start_of_a_long_id_is_quoted() {
+        let message = "é".repeat(3000).parse::<VmId>().unwrap_err().to_string();
+        assert_eq!(message, format!("\"{}...\" is not {}", "é".repeat(160), VmId::EXPECTED));
     }
 
     #[test]

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::{
     Client, Error, ErrorKind, InvalidId, Params, Result,
+    error::one_line,
     request::Request,
     wire::{self, Fields},
 };
@@ -106,13 +107,13 @@ impl TaskStatus {
             if exit == "OK" { Some(0) } else { exit.strip_prefix("WARNINGS: ").and_then(|n| n.parse().ok()) };
         match warnings {
             Some(warnings) => Self::Succeeded { warnings },
-            None => Self::Failed(Error::new(ErrorKind::of_message(exit), describe(upid), exit)),
+            None => Self::Failed(Error::new(ErrorKind::of_message(exit), describe(upid), one_line(exit))),
         }
     }
 }
 
 fn describe(upid: &Upid) -> String {
-    format!("task {} on {}", format!("{} {}", upid.kind(), upid.subject()).trim_end(), upid.host())
+    one_line(&format!("task {} on {}", format!("{} {}", upid.kind(), upid.subject()).trim_end(), upid.host()))
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -218,6 +219,13 @@ mod tests {
     }
 
     #[test]
+    fn a_failure_is_told_in_one_line() {
+        let status = TaskStatus::ended(&UPLOAD.replace("img", "img\u{1b}").parse().unwrap(), "no\nspace");
+        let TaskStatus::Failed(error) = status else { panic!("{status:?}") };
+        assert_eq!(error.to_string(), "Proxmox task img copy on pve1: no space");
+    }
+
+    #[test]
     fn warnings_are_a_success_and_anything_else_but_ok_is_a_failure() {
         let ended = |exit| TaskStatus::ended(&UPLOAD.parse().unwrap(), exit);
         assert_eq!(ended("OK"), TaskStatus::Succeeded { warnings: 0 });
@@ -240,20 +248,23 @@ mod fuzz {
         let clone = "UPID:pve1:0001A2B3:000C4D5E:6790ABCD:qmclone:9000:capi@pve!k8s:";
         let seeds =
             ["OK", "WARNINGS: 2", "can't lock file - got timeout"].map(|exit| format!("{clone}\n{exit}"));
-        Fuzz::seeds(seeds).words("UPID OK WARNINGS: FFFFFFFFFFFFFFFF ..").text(|text| {
-            let (text, exit) = text.split_once('\n').unwrap_or((text, "OK"));
-            let Ok(upid) = text.parse::<Upid>().map_err(assert_one_line) else { return false };
-            assert!(!upid.host().is_empty() && text.starts_with(&format!("UPID:{}:", upid.host())));
-            let end = format!("{:x}:{}:{}:{}:", upid.started(), upid.kind(), upid.subject(), upid.user());
-            assert!(text.to_ascii_lowercase().ends_with(&end.to_ascii_lowercase()));
-            assert_eq!(serde_json::from_value::<Upid>(serde_json::json!(upid)).unwrap(), upid);
-            match TaskStatus::ended(&upid, exit) {
-                TaskStatus::Failed(error) => assert_one_line(error),
-                status => {
-                    assert!(status != TaskStatus::Running && (exit == "OK" || exit.starts_with("WARN")))
+        Fuzz::seeds(seeds)
+            .cases(["UPID:a:::1:\0:::\n\u{1b}"])
+            .words("UPID OK WARNINGS: FFFFFFFFFFFFFFFF ..")
+            .text(|text| {
+                let (text, exit) = text.split_once('\n').unwrap_or((text, "OK"));
+                let Ok(upid) = text.parse::<Upid>().map_err(assert_one_line) else { return false };
+                assert!(!upid.host().is_empty() && text.starts_with(&format!("UPID:{}:", upid.host())));
+                let end = format!("{:x}:{}:{}:{}:", upid.started(), upid.kind(), upid.subject(), upid.user());
+                assert!(text.to_ascii_lowercase().ends_with(&end.to_ascii_lowercase()));
+                assert_eq!(serde_json::from_value::<Upid>(serde_json::json!(upid)).unwrap(), upid);
+                match TaskStatus::ended(&upid, exit) {
+                    TaskStatus::Failed(error) => assert_one_line(error),
+                    status => {
+                        assert!(status != TaskStatus::Running && (exit == "OK" || exit.starts_with("WARN")))
+                    }
                 }
-            }
-            true
-        });
+                true
+            });
     }
 }

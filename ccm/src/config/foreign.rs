@@ -1,6 +1,6 @@
 //! The keys of other cloud controller managers, so that their files work unchanged.
 
-use std::path::Path;
+use std::{collections::HashSet, path::Path};
 
 use pontoon_proto::{
     input::{Map, Value, read_text},
@@ -56,7 +56,7 @@ pub(super) fn predecessors_cluster(place: &Value, folder: &Path) -> Option<Clust
     for without_effect in ["debug", "labelSyncInterval"] {
         keys.get(without_effect);
     }
-    let urls: Vec<String> = keys.get("url").required().parse_list();
+    let urls = read::urls(&keys.get("url"), Vec::new());
     let [id, secret] =
         ["username", "apiToken"].map(|key| read::credential_file(&keys.get(key).required(), folder));
     let ca_file = keys.get("caCert");
@@ -79,8 +79,9 @@ pub(super) fn predecessors_agent(top: &Map, folder: &Path) -> Option<LoadBalance
     if !host.is_present() {
         return None;
     }
-    let port = port.parse().unwrap_or(AGENT_PORT);
-    let agents = host.list().iter().filter_map(|item| read::agent_address(item, port)).collect();
+    let mut agents = read::agents(&host, port.parse().unwrap_or(AGENT_PORT));
+    let mut seen = HashSet::new();
+    agents.retain(|agent| seen.insert(agent.clone()));
     let security = security.map();
     let [cert, key, ca] = ["cert", "key", "ca"].map(|key| read::pem_file(security.get(key), folder));
     let tls = TlsFiles { cert: cert?, key: key?, ca: ca? };

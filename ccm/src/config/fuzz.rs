@@ -14,6 +14,7 @@ fn cloud_config() {
         flow.replace("secret: ", "secret:"),
         flow.replace("token_secret", "timeout"),
         PREDECESSORS.replace("192.0.2.11", "','"),
+        PREDECESSORS.replace("192.0.2.11", "lb1, lb1"),
         PREDECESSORS.replace("9998", "0"),
         PREDECESSORS.replace("https://pve1.example.com:8006/api2/json", "','"),
     ];
@@ -24,7 +25,7 @@ fn cloud_config() {
                 return false;
             }
             let file = folder.path().join("config.yaml");
-            match Document::parse(text, &file).and_then(|document| Config::read(&document, &file)) {
+            match Config::read(Document::parse(text, &file), &file) {
                 Ok(config) => check(&config),
                 Err(mistakes) => {
                     mistakes.0.iter().for_each(assert_one_line);

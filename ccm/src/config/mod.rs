@@ -7,6 +7,7 @@ mod foreign;
 #[cfg(test)]
 mod fuzz;
 mod read;
+mod secrets;
 #[cfg(test)]
 mod tests;
 
@@ -104,12 +105,13 @@ pub struct TlsFiles {
 impl Config {
     /// Reports every mistake at once, including credentials that cannot be read.
     pub fn load(file: &Path) -> Result<Self, Mistakes> {
-        Self::read(&Document::read(file)?, file)
+        Self::read(Document::read(file), file)
     }
 
-    fn read(document: &Document, file: &Path) -> Result<Self, Mistakes> {
-        let config = read::config(&document.root(), file.parent().unwrap_or(Path::new("")));
-        document.finish(config)
+    fn read(document: Result<Document, Mistakes>, file: &Path) -> Result<Self, Mistakes> {
+        let folder = file.parent().unwrap_or(Path::new(""));
+        let config = document.and_then(|document| document.finish(read::config(&document.root(), folder)));
+        config.map_err(secrets::hide)
     }
 
     /// What was understood, without any secret.

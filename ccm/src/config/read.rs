@@ -1,6 +1,7 @@
 //! Reading our own keys of the cloud config.
 
 use std::{
+    collections::HashSet,
     net::{IpAddr, SocketAddr},
     path::{Path, PathBuf},
     time::Duration,
@@ -83,17 +84,21 @@ fn cluster(entry: &Value, folder: &Path, is_alone: bool, earlier: &[Cluster]) ->
             ));
         }
     }
-    let (url, urls) = (keys.get("url"), keys.get("urls"));
-    let mut hosts: Vec<String> = url.parse_list();
-    hosts.extend(urls.parse_list::<String>());
-    if hosts.is_empty() {
-        url.mistake("is missing: give one such as https://pve1.example.com:8006");
-    }
+    let hosts = urls(&keys.get("url"), keys.get("urls").parse_list());
     let credentials = credentials(entry, &keys, folder);
     let tls = trust(&keys.get("insecure"), &keys.get("ca_file"), folder);
     let timeout = timeout(&keys.get("timeout"));
     let region = region.unwrap_or_else(|| DEFAULT_REGION.into());
     checked_cluster(entry, region, Settings { tls, timeout, ..Settings::new(hosts, credentials?) })
+}
+
+/// Those at `url`, and then `more`. There must be one.
+pub(super) fn urls(url: &Value, more: Vec<String>) -> Vec<String> {
+    let urls = [url.parse_list(), more].concat();
+    if urls.is_empty() {
+        url.mistake("is missing: give one such as https://pve1.example.com:8006");
+    }
+    urls
 }
 
 pub(super) fn checked_cluster(place: &Value, region: String, connection: Settings) -> Option<Cluster> {
@@ -208,16 +213,10 @@ pub(super) fn network(place: &Value, text: &str) -> Option<IpNet> {
 
 fn load_balancers(keys: &Map, folder: &Path) -> Option<LoadBalancers> {
     let listed = keys.get("agents");
-    let items = listed.list();
-    if items.is_empty() {
-        listed.mistake("is missing or empty: list the management address of every agent");
-    }
-    let mut agents = Vec::new();
-    for agent in items.iter().filter_map(|item| agent_address(item, AGENT_PORT)) {
-        if agents.contains(&agent) {
-            listed.mistake(format!("has {agent} twice"));
-        }
-        agents.push(agent);
+    let agents = agents(&listed, AGENT_PORT);
+    let mut seen = HashSet::new();
+    for agent in agents.iter().filter(|agent| !seen.insert(*agent)) {
+        listed.mistake(format!("has {agent} twice"));
     }
     let [cert, key, ca] = ["cert_file", "key_file", "ca_file"].map(|key| pem_file(keys.get(key), folder));
     let class = keys.get("class").text().unwrap_or_else(|| DEFAULT_CLASS.into());
@@ -225,14 +224,21 @@ fn load_balancers(keys: &Map, folder: &Path) -> Option<LoadBalancers> {
     Some(LoadBalancers { agents, tls: TlsFiles { cert: cert?, key: key?, ca: ca? }, class, default })
 }
 
-/// As `host:port`.
-pub(super) fn agent_address(value: &Value, default_port: u16) -> Option<String> {
-    let text = value.text()?;
-    if let Ok(address) = text.trim_start_matches('[').trim_end_matches(']').parse() {
-        return Some(SocketAddr::new(address, default_port).to_string());
+pub(super) fn agents(listed: &Value, default_port: u16) -> Vec<String> {
+    let items = listed.list();
+    if items.is_empty() {
+        listed.mistake("is missing or empty: list the management address of every agent");
     }
-    if let Some(address) = text.parse::<SocketAddr>().ok().filter(|address| address.port() != 0) {
-        return Some(address.to_string());
+    items.iter().filter_map(|item| agent_address(item, default_port)).collect()
+}
+
+/// As `host:port`.
+fn agent_address(value: &Value, default_port: u16) -> Option<String> {
+    let text = value.text()?;
+    let bare = text.trim_start_matches('[').trim_end_matches(']').parse();
+    if let Ok(address) = bare.map(|ip| SocketAddr::new(ip, default_port)).or_else(|_| text.parse()) {
+        let usable = (address.port() != 0).then(|| address.to_string());
+        return value.check(usable.ok_or("needs a port from 1 to 65535"));
     }
     let (host, port) = match text.split_once(':') {
         Some((host, port)) => (host, port.parse().ok()),

@@ -66,6 +66,20 @@ fn the_predecessors_file_is_read_unchanged() {
 }
 
 #[test]
+fn the_predecessors_file_must_name_a_cluster_and_an_agent_that_can_be_reached() {
+    for (from, to, cause) in [
+        ("https://pve1.example.com:8006/api2/json", "','", "proxmoxConfig.url: is missing"),
+        ("192.0.2.11", "[]", "managerHost: is missing or empty"),
+        ("9998", "0", "managerHost: needs a port from 1 to 65535"),
+    ] {
+        let message = load(&PREDECESSORS.replace(from, to)).unwrap_err().to_string();
+        assert!(message.contains(cause) && message.lines().count() == 1, "{message}");
+    }
+    let twice = summary(&PREDECESSORS.replace("192.0.2.11", "lb1, lb1"));
+    assert_eq!(twice["lbmanager"]["agents"], json!(["lb1:9998"]));
+}
+
+#[test]
 fn sergelogvinovs_file_is_read_unchanged_and_makes_a_node_only_ccm() {
     let read = summary(SERGELOGVINOVS);
     let addresses = json!({
@@ -126,6 +140,10 @@ fn no_secret_is_shown_even_when_it_is_in_the_wrong_place() {
         load(&OURS.replace("kubernetes@pve!ccm", SECRET)).unwrap_err().to_string(),
         load(&OURS.replace("secret_file: token", &format!("secret_file: {SECRET}"))).unwrap_err().to_string(),
         load(&OURS.replace("ccm-key.pem", "'-----BEGIN KEY----- 00000000'")).unwrap_err().to_string(),
+        load(&OURS.replace("20s", SECRET)).unwrap_err().to_string(),
+        load(&OURS.replace("20s", &format!("{} {SECRET}", "x".repeat(60)))).unwrap_err().to_string(),
+        load(&OURS.replace("timeout", SECRET)).unwrap_err().to_string(),
+        load("clusters: {password:00000000}").unwrap_err().to_string(),
     ];
     for text in shown {
         assert!(!text.contains("00000000"), "{text}");

@@ -20,7 +20,8 @@ group:
 
 #[test]
 fn agent_config() {
-    let fuzz = Fuzz::seeds([SAMPLE, PREDECESSOR, FLAT_PAIR]).cases([FLAT_PAIR.replace("lb1:1", "lb1:0")]);
+    let cases = [FLAT_PAIR.replace("lb1:1", "lb1:0"), SAMPLE.replace("198.18.0.2/30", "2001:db8:2::2/64")];
+    let fuzz = Fuzz::seeds([SAMPLE, PREDECESSOR, FLAT_PAIR]).cases(cases);
     fuzz.words(YAML_WORDS).words(ADDRESS_WORDS).words("flat gateway default localhost 10ms 25d ../a").text(
         |text| match Config::parse(text, Path::new(DEFAULT_PATH)) {
             Ok(config) => {

@@ -49,6 +49,7 @@ pub fn read(value: &Value, network: &Network, known: &Known) -> Option<Group> {
         networks,
         what,
         has_peer_link: peer_link.is_present(),
+        peer_family: None,
         taken: shared.map(|address| address.to_string()).collect(),
         names: HashSet::new(),
     };
@@ -96,6 +97,7 @@ struct Reader<'a> {
     networks: Option<&'a [IpNet]>,
     what: &'a str,
     has_peer_link: bool,
+    peer_family: Option<Family>,
     taken: HashSet<String>,
     names: HashSet<Name>,
 }
@@ -148,7 +150,13 @@ impl Reader<'_> {
             (false, true) => value.mistake("needs `group.peerInterface`"),
             _ => {}
         }
-        host(value).inspect(|net| self.claim(value, &net.addr()))
+        let net = host(value)?;
+        self.claim(value, &net.addr());
+        let family = *self.peer_family.get_or_insert(Family::of(net.addr()));
+        if family != Family::of(net.addr()) {
+            value.mistake(format!("must be {family}, as the first member's is"));
+        }
+        Some(net)
     }
 
     fn claim(&mut self, value: &Value, address: &impl ToString) {
@@ -163,13 +171,13 @@ impl Reader<'_> {
 pub fn endpoint(text: &str) -> Result<String, String> {
     let text = text.trim();
     let bare = text.trim_matches(['[', ']']).parse::<IpAddr>().map(|ip| SocketAddr::new(ip, DEFAULT_PORT));
-    if let Ok(address) = text.parse().or(bare) {
+    if let Some(address) = text.parse().or(bare).ok().filter(|address| address.port() != 0) {
         return Ok(SocketAddr::to_string(&address));
     }
     let (name, port) =
         text.rsplit_once(':').map_or((text, Ok(DEFAULT_PORT)), |(name, port)| (name, port.parse()));
     match (DnsName::try_from(name), port) {
-        (Ok(_), Ok(port)) => Ok(format!("{}:{port}", name.to_ascii_lowercase())),
+        (Ok(_), Ok(port @ 1..)) => Ok(format!("{}:{port}", name.to_ascii_lowercase())),
         _ => {
             Err(format!("{} is not an agent's address: write it like 192.0.2.2:{DEFAULT_PORT}", quoted(text)))
         }

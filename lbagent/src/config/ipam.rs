@@ -1,5 +1,6 @@
 //! The pools under `loadbalancer.ipam`.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use ipnet::IpNet;
@@ -15,7 +16,7 @@ const LONGEST_GRACE_PERIOD: Duration = Duration::from_hours(24);
 const MAX_RANGES: usize = 4096;
 
 pub fn read(map: &Map, outside: Option<&[IpNet]>) -> Ipam {
-    let mut reader = Reader { outside, ranges: Vec::new(), pools: Vec::new() };
+    let mut reader = Reader { outside, ranges: Vec::new(), pools: Vec::new(), names: HashSet::new() };
     reader.dynamic_range(&map.get("dynamicRange"));
     map.get("pools").list().iter().for_each(|pool| reader.pool(pool));
 
@@ -31,6 +32,7 @@ struct Reader<'a> {
     outside: Option<&'a [IpNet]>,
     ranges: Vec<AddressRange>,
     pools: Vec<Pool>,
+    names: HashSet<Name>,
 }
 
 impl Reader<'_> {
@@ -42,7 +44,8 @@ impl Reader<'_> {
         let (first, last) = (map.get("startAt").required().parse(), map.get("endAt").required().parse());
         let range = first.zip(last).and_then(|(first, last)| value.check(AddressRange::new(first, last)));
         let addresses = range.and_then(|range| self.admit(value, range)).into_iter().collect();
-        if let Ok(name) = DEFAULT_POOL.parse() {
+        if let Ok(name) = DEFAULT_POOL.parse::<Name>() {
+            self.names.insert(name.clone());
             self.pools.push(Pool { name, addresses, auto: true, owners: Vec::new() });
         }
     }
@@ -58,7 +61,7 @@ impl Reader<'_> {
         let (auto, owners) = (map.get("auto").boolean().unwrap_or(true), map.get("owners").parse_list());
         let name_value = map.get("name").required();
         let Some(name) = name_value.parse::<Name>() else { return };
-        if self.pools.iter().any(|pool| pool.name == name) {
+        if !self.names.insert(name.clone()) {
             let hint = if name.as_str() == DEFAULT_POOL { ", which is also dynamicRange's" } else { "" };
             name_value.mistake(format!("another pool has the name {name}{hint}: rename one"));
         }

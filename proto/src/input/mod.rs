@@ -46,8 +46,21 @@ pub struct Mistakes(pub Vec<Mistake>);
 
 impl Mistakes {
     fn whole_file(file: &Path, line: Option<usize>, message: String) -> Self {
-        Self(vec![Mistake { file: file.into(), line, key: String::new(), message }])
+        Self(vec![Mistake { file: file.into(), line, key: String::new(), message: one_line(&message) }])
     }
+}
+
+/// A message may quote a value, which may be of any length and hold anything.
+fn one_line(message: &str) -> String {
+    const LONGEST: usize = 1000;
+    let mut line = String::new();
+    for character in message.chars() {
+        if line.len() >= LONGEST {
+            return line + "...";
+        }
+        if character.is_control() { line.extend(character.escape_debug()) } else { line.push(character) }
+    }
+    line
 }
 
 /// A YAML or JSON file that is being read.
@@ -145,9 +158,22 @@ pub fn tidy_pem(bytes: &[u8]) -> String {
 pub fn parse_duration(text: &str) -> Result<Duration, Invalid> {
     let text = text.trim();
     // In lower case, since humantime would read "5M" as five months.
-    let parsed =
-        text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(&text.to_lowercase()));
-    parsed.map_err(|_| {
+    let parsed = text.parse().ok().map(Duration::from_secs).or_else(|| sum_of_terms(&text.to_lowercase()));
+    parsed.ok_or_else(|| {
         Invalid(format!("{} is not a duration: write it like 500ms, 30s, 5m or 2h", quoted(text)))
     })
+}
+
+/// humantime is given one term at a time, because it panics when a sum comes to exactly 2^64 seconds.
+fn sum_of_terms(mut text: &str) -> Option<Duration> {
+    let mut sum = Duration::ZERO;
+    loop {
+        let unit = text.find(char::is_alphabetic)?;
+        let next = text[unit..].trim_start_matches(char::is_alphabetic);
+        sum = sum.checked_add(humantime::parse_duration(text.strip_suffix(next)?).ok()?)?;
+        if next.is_empty() {
+            return Some(sum);
+        }
+        text = next;
+    }
 }

@@ -62,6 +62,46 @@ fn files_past_the_limits_are_refused() {
 }
 
 #[test]
+fn neither_aliases_nor_commas_get_round_the_limits() {
+    let cause = |text: String| Document::parse(&text, Path::new("f.yaml")).err().map(|all| all.to_string());
+    let merges = |count| {
+        let link = |n| format!("- &a{} {}*a{n}{}\n", n + 1, "{<<: ".repeat(16), "}".repeat(16));
+        format!("- &a0 x\n{}", (0..count).map(link).collect::<String>())
+    };
+    assert_eq!(cause(merges(15)), None);
+    assert!(cause(merges(200)).unwrap().contains("limit of 256 levels"));
+    let repeated = |text: String| format!("- &a x{text}\n{}", "- *a\n".repeat(4096));
+    assert!(cause(repeated("x".repeat(1 << 14))).unwrap().contains("limit of 64 MiB"));
+    assert!(cause(repeated(",x".repeat(256))).unwrap().contains("limit of 1000000 values"));
+}
+
+#[test]
+fn a_value_that_is_joined_to_its_key_is_not_shown() {
+    assert_eq!(
+        read(b"grpc: {port: 1, password:hunter2}").unwrap_err(),
+        "f.yaml:1: grpc.password...: is not a known key: put a space after its colon; \
+         those here are peerHosts, port, tls"
+    );
+}
+
+#[test]
+fn a_mistake_is_one_short_line_whatever_it_quotes() {
+    let document = Document::parse(&format!("{}: 1", "k".repeat(900)), Path::new("f.yaml")).unwrap();
+    document.root().map().get("a").mistake(format!("x\n{}", "y".repeat(5000)));
+    let mistakes = document.finish(Some(())).unwrap_err().0;
+    assert_eq!(mistakes[0].message, format!("x\\n{}...", "y".repeat(997)));
+    assert_eq!(mistakes[1].key, format!("{}...", "k".repeat(80)));
+}
+
+#[test]
+fn a_duration_that_overflows_is_refused() {
+    assert_eq!(parse_duration("1h 30m500ms"), Ok(Duration::from_millis(5_400_500)));
+    for text in ["18446744073709551615s 1000ms", "18446744073709551615.5s500ms", "", "1h 0"] {
+        assert!(parse_duration(text).unwrap_err().0.contains("is not a duration"), "{text}");
+    }
+}
+
+#[test]
 fn a_capital_m_means_minutes() {
     assert_eq!(parse_duration("5M"), Ok(Duration::from_mins(5)));
     assert_eq!(parse_duration(" 90 "), Ok(Duration::from_secs(90)));

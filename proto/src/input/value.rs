@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::tree::{Content, Node};
-use super::{Document, Mistake, parse_duration};
+use super::{Document, Mistake, one_line, parse_duration};
 use crate::quoted;
 
 /// A place in a document, which may hold nothing.
@@ -66,7 +66,7 @@ impl<'a> Value<'a> {
             file: self.document.file.clone(),
             line: Some(self.line),
             key: self.key.clone(),
-            message: message.to_string(),
+            message: one_line(&message.to_string()),
         });
     }
 
@@ -171,10 +171,18 @@ fn normal(key: &str) -> String {
     key.trim().to_lowercase().replace(['-', '_'], "")
 }
 
+/// A key with no space after its colon takes in its value, which may be a secret.
+fn shown(key: &str) -> String {
+    let key = key.trim();
+    let is_name = |character: &char| !character.is_whitespace() && !matches!(character, ':' | '=');
+    let name: String = key.chars().take_while(is_name).take(80).collect();
+    format!("{}{}", name.escape_debug(), if name.len() < key.len() { "..." } else { "" })
+}
+
 impl<'a> Map<'a> {
     fn path(&self, key: &str) -> String {
-        let key = key.escape_debug();
-        if self.place.key.is_empty() { key.to_string() } else { format!("{}.{key}", self.place.key) }
+        let key = shown(key);
+        if self.place.key.is_empty() { key } else { format!("{}.{key}", self.place.key) }
     }
 
     fn collect(&mut self, nodes: &[Arc<Node>]) {
@@ -226,7 +234,8 @@ impl Drop for Map<'_> {
         known.dedup();
         for (name, value) in &self.pairs {
             if !self.lenient.get() && !known.iter().any(|key| normal(key) == *name) {
-                value.mistake(format!("is not a known key: those here are {}", known.join(", ")));
+                let hint = if name.contains(':') { "put a space after its colon; " } else { "" };
+                value.mistake(format!("is not a known key: {hint}those here are {}", known.join(", ")));
             }
         }
     }

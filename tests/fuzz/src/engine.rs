@@ -7,10 +7,12 @@ use std::collections::BTreeMap;
 use std::ffi::{CString, c_char, c_int, c_long, c_uint};
 use std::panic::{self, AssertUnwindSafe};
 use std::path::PathBuf;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 use std::{env, fs, process, slice, thread};
+
+use fastrand::Rng;
 
 use crate::{Fuzz, mutate};
 
@@ -28,15 +30,16 @@ unsafe extern "C" {
 }
 
 struct Campaign {
+    fuzz: Fuzz,
     target: Target,
     folder: PathBuf,
     accepted: u64,
+    last_accepted: Vec<u8>,
     /// For each line that has panicked, the length of the shortest input.
     findings: BTreeMap<String, usize>,
 }
 
 thread_local!(static CAMPAIGN: RefCell<Option<Campaign>> = const { RefCell::new(None) });
-static WORDS: OnceLock<Vec<&str>> = OnceLock::new();
 static RUNS: AtomicU64 = AtomicU64::new(0);
 static TIME_IS_UP: AtomicBool = AtomicBool::new(false);
 /// The place and the message of the last panic.
@@ -61,8 +64,8 @@ pub fn run(fuzz: Fuzz, target: Target) {
     ]
     .map(|argument: String| CString::new(argument).expect("a path without NUL"));
 
-    WORDS.get_or_init(|| fuzz.words);
-    CAMPAIGN.set(Some(Campaign { target, folder, accepted: 0, findings: BTreeMap::new() }));
+    let (last_accepted, findings) = (fuzz.seeds[0].clone(), BTreeMap::new());
+    CAMPAIGN.set(Some(Campaign { fuzz, target, folder, accepted: 0, last_accepted, findings }));
     panic::set_hook(Box::new(|panic| {
         let place = panic.location().map(|place| format!("{}:{}", place.file(), place.line()));
         *PANIC.lock().expect("no panic here") = (place.unwrap_or_default(), panic.to_string());
@@ -109,11 +112,24 @@ impl Campaign {
             _exit(0);
         }
         match panic::catch_unwind(AssertUnwindSafe(|| (self.target)(input))) {
-            Ok(accepted) => self.accepted += u64::from(accepted),
+            Ok(true) => {
+                self.accepted += 1;
+                input.clone_into(&mut self.last_accepted);
+            }
+            Ok(false) => {}
             // Going on lets one build show every fault.
             Err(_) => self.keep(input),
         }
         RUNS.fetch_add(1, Relaxed);
+    }
+
+    /// Most of libFuzzer's corpus is refused, and what follows from acceptance would seldom be tried from there.
+    fn origin<'a>(&'a self, offered: &'a [u8], random: &mut Rng) -> &'a [u8] {
+        match random.u8(..4) {
+            0 => &self.fuzz.seeds[random.usize(..self.fuzz.seeds.len())],
+            1 => &self.last_accepted,
+            _ => offered,
+        }
     }
 
     fn keep(&mut self, input: &[u8]) {
@@ -133,16 +149,19 @@ impl Campaign {
 #[cfg_attr(fuzzing, unsafe(export_name = "LLVMFuzzerCustomMutator"))]
 #[cfg_attr(not(fuzzing), expect(dead_code))]
 unsafe extern "C" fn mutator(data: *mut u8, size: usize, capacity: usize, seed: c_uint) -> usize {
-    let mut random = fastrand::Rng::with_seed(seed.into());
-    // SAFETY: libFuzzer passes `size` bytes, in a buffer that has room for `capacity`.
+    let mut random = Rng::with_seed(seed.into());
+    // SAFETY: libFuzzer passes `size` bytes.
+    let offered = unsafe { slice::from_raw_parts(data, size) };
+    let (input, is_changed) = CAMPAIGN.with_borrow(|campaign| {
+        let campaign = campaign.as_ref().expect("libFuzzer's own thread");
+        let origin = campaign.origin(offered, &mut random);
+        let changed = mutate::text(origin, &campaign.fuzz.words, &mut random).filter(|_| random.u8(..3) > 0);
+        changed.map_or_else(|| (origin.to_vec(), false), |changed| (changed, true))
+    });
+    let size = input.len().min(capacity);
+    // SAFETY: its buffer has room for `capacity` bytes.
     unsafe {
-        let words = WORDS.get().filter(|_| random.u8(..3) > 0);
-        match words.and_then(|words| mutate::text(slice::from_raw_parts(data, size), words, &mut random)) {
-            Some(changed) if (1..=capacity).contains(&changed.len()) => {
-                data.copy_from_nonoverlapping(changed.as_ptr(), changed.len());
-                changed.len()
-            }
-            _ => LLVMFuzzerMutate(data, size, capacity),
-        }
+        data.copy_from_nonoverlapping(input.as_ptr(), size);
+        if is_changed && size > 0 { size } else { LLVMFuzzerMutate(data, size, capacity) }
     }
 }

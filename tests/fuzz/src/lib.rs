@@ -73,6 +73,6 @@ fn owned(inputs: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<Vec<u8>> {
 #[track_caller]
 pub fn assert_one_line(message: impl ToString) {
     let message = message.to_string();
-    let fit = (1..=2048).contains(&message.len()) && !message.contains(char::is_control);
+    let fit = (1..=2048).contains(&message.chars().count()) && !message.contains(char::is_control);
     assert!(fit, "not one short line: {message:?}");
 }

@@ -109,6 +109,7 @@ fn a_bad_annotation_is_named_with_its_cause() {
         ("lb.pontoon/scheduler", "fastest", "use one of rr"),
         ("lb.pontoon/drain-timeout", "-1", "not a duration"),
         ("lb.pontoon/drain-timeout", "18446744073709551615", "7 days"),
+        ("lb.pontoon/drain-timeout", "18446744073709551615s 1000ms", "not a duration"),
         ("lb.pontoon/ip", "192.0.2.1", "use lb.pontoon/ips"),
         (annotations::SOURCE_RANGES[0], "192.0.2.1", "not a CIDR"),
         (annotations::SOURCE_RANGES[0], ",", "not a CIDR"),

@@ -310,10 +310,15 @@ fn identify(nest: Message, key: ServerKey) -> Message {
         .with(service::PORT, key.port.to_be_bytes())
 }
 
+/// A family or a protocol, for which IPVS has two bytes.
+fn small(attributes: Attributes<'_>, kind: u16) -> Option<u8> {
+    attributes.u16(kind)?.try_into().ok()
+}
+
 fn read_service(attributes: Attributes<'_>) -> Option<(ServerKey, Service)> {
     let key = ServerKey {
-        vip: address(attributes.u16(service::AF)? as u8, attributes.get(service::ADDR)?)?,
-        protocol: protocol(attributes.u16(service::PROTOCOL)? as u8)?,
+        vip: address(small(attributes, service::AF)?, attributes.get(service::ADDR)?)?,
+        protocol: protocol(small(attributes, service::PROTOCOL)?)?,
         port: u16::from_be_bytes(attributes.bytes(service::PORT)?),
     };
     let settings = Service {
@@ -326,7 +331,7 @@ fn read_service(attributes: Attributes<'_>) -> Option<(ServerKey, Service)> {
 }
 
 fn read_destination(attributes: Attributes<'_>) -> Option<(SocketAddr, Destination)> {
-    let ip = address(attributes.u16(dest::ADDR_FAMILY)? as u8, attributes.get(dest::ADDR)?)?;
+    let ip = address(small(attributes, dest::ADDR_FAMILY)?, attributes.get(dest::ADDR)?)?;
     let port = u16::from_be_bytes(attributes.bytes(dest::PORT)?);
     let number = |kind| attributes.u32(kind).unwrap_or(0);
     let destination = Destination {
@@ -346,11 +351,29 @@ fn read_counters(attributes: Attributes<'_>) -> Counters {
 }
 
 #[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_protocol_is_not_known_by_its_low_byte() {
+        let read =
+            |number| read_service(Attributes::after_header(&fuzz::listing(number)).nested(top::SERVICE));
+        assert_eq!([6, 0x106].map(|number| read(number).is_some()), [true, false]);
+    }
+}
+
+#[cfg(test)]
 mod fuzz {
     use pontoon_fuzz::Fuzz;
     use pontoon_proto::Protocol;
 
     use super::*;
+
+    pub(super) fn listing(protocol: u16) -> Vec<u8> {
+        let key = ServerKey { vip: [192, 0, 2, 1].into(), protocol: Protocol::Tcp, port: 80 };
+        let service = |nest: Message| identify(nest.with(service::PROTOCOL, protocol.to_ne_bytes()), key);
+        request(0, Command::NewService).nest(top::SERVICE, service).body().to_vec()
+    }
 
     #[test]
     fn netlink_ipvs() {
@@ -361,7 +384,7 @@ mod fuzz {
             [Step::AddService(settings.clone()), Step::AddBackend(address, 3)]
                 .map(|step| encode(0, key, &step).body().to_vec())
         });
-        Fuzz::seeds(seeds).bytes(|payload| {
+        Fuzz::seeds(seeds).cases([listing(0x106)]).bytes(|payload| {
             let found = Attributes::after_header(payload);
             let Some((key, settings)) = read_service(found.nested(top::SERVICE)) else { return false };
             let request = encode(0, key, &Step::SetService(settings.clone()));

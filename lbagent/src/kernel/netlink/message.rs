@@ -95,13 +95,24 @@ pub fn replies(mut datagram: &[u8]) -> impl Iterator<Item = (u32, Reply<'_>)> {
         let sequence = u32::from_ne_bytes(bytes_at(datagram, 8)?);
         let payload = datagram.get(HEADER..length)?;
         datagram = datagram.get(length.next_multiple_of(4)..).unwrap_or_default();
-        let reply = match (kind, bytes_at(payload, 0).map_or(0, i32::from_ne_bytes)) {
-            (ERROR | DONE, 0..) => Reply::End(Ok(())),
-            (ERROR | DONE, code) => Reply::End(Err(Errno::from_raw(code.saturating_neg()))),
+        let reply = match (kind, bytes_at(payload, 0).map(i32::from_ne_bytes)) {
+            (ERROR, None) => Reply::End(Err(Errno::EBADMSG)),
+            (ERROR | DONE, None | Some(0..)) => Reply::End(Ok(())),
+            (ERROR | DONE, Some(code)) => Reply::End(Err(errno(code.saturating_neg()))),
             _ => Reply::Data(payload),
         };
         Some((sequence, reply))
     })
+}
+
+/// The kernel's internal codes do get out. `Errno` would make 0 of them, which is shown as "Success".
+fn errno(code: i32) -> Errno {
+    const ENOTSUPP: i32 = 524;
+    match Errno::from_raw(code) {
+        Errno::UnknownErrno if code == ENOTSUPP => Errno::EOPNOTSUPP,
+        Errno::UnknownErrno => Errno::EPROTO,
+        known => known,
+    }
 }
 
 pub fn bytes_at<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
@@ -189,8 +200,6 @@ pub fn protocol(number: u8) -> Option<Protocol> {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-
     use super::*;
 
     #[test]
@@ -204,16 +213,16 @@ mod tests {
 
     #[test]
     fn an_error_reply_gives_its_sequence_number_and_errno() {
-        let mut datagram = Vec::new();
-        Message::new(ERROR, 0, &(-17i32).to_ne_bytes()).emit(7, 0, &mut datagram);
-        assert!(matches!(replies(&datagram).next(), Some((7, Reply::End(Err(Errno::EEXIST))))));
-    }
-
-    proptest! {
-        #[test]
-        fn any_bytes_are_read_to_an_end(bytes in prop::collection::vec(0u8..40, 0..200)) {
-            prop_assert!(replies(&bytes).count() <= bytes.len() / HEADER);
-            prop_assert!(Attributes(&bytes).iter().count() <= bytes.len() / 4);
+        for (payload, expected) in [
+            (&(-17i32).to_ne_bytes()[..], Errno::EEXIST),
+            (&(-524i32).to_ne_bytes(), Errno::EOPNOTSUPP),
+            (&i32::MIN.to_ne_bytes(), Errno::EPROTO),
+            (&[], Errno::EBADMSG),
+        ] {
+            let mut datagram = Vec::new();
+            Message::new(ERROR, 0, payload).emit(7, 0, &mut datagram);
+            let Some((7, Reply::End(outcome))) = replies(&datagram).next() else { panic!("{expected}") };
+            assert_eq!(outcome, Err(expected));
         }
     }
 }

@@ -210,12 +210,15 @@ impl Element {
             protocol: protocol(number)?,
             port: u16::from_be_bytes([high, low]),
         };
-        if self.set.starts_with("open") {
-            return Some((server, Admission::Everybody));
-        }
-        let (start, first) = self.key.split_at_checked(size + 8)?;
-        let last = self.end.as_ref()?.strip_prefix(start)?;
-        Some((server, Admission::Range(read(first)?, read(last)?)))
+        let admission = if self.set.starts_with("open") {
+            Admission::Everybody
+        } else {
+            let source = |key: &[u8]| read(key.get(size + 8..)?);
+            Admission::Range(source(&self.key)?, source(self.end.as_ref()?)?)
+        };
+        // One that we would write differently could never be removed by what it stands for.
+        let ours = Self::new(server, admission);
+        (ours.key == self.key && (ours.end.is_none() || ours.end == self.end)).then_some((server, admission))
     }
 
     fn emit(&self, list: Message) -> Message {
@@ -223,6 +226,21 @@ impl Element {
             let item = item.nest(KEY, |key| key.with(VALUE, &self.key));
             self.end.iter().fold(item, |item, end| item.nest(KEY_END, |key| key.with(VALUE, end)))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    pub(super) fn padded_with(byte: u8) -> Element {
+        Element { set: "open4", key: vec![192, 0, 2, 1, 17, 0, 0, 0, 0, 53, 0, byte], end: None }
+    }
+
+    #[test]
+    fn an_element_with_other_padding_is_not_ours() {
+        let decoded = |byte| padded_with(byte).decode().map(|(server, admission)| (server.port, admission));
+        assert_eq!([0, 1].map(decoded), [Some((53, Admission::Everybody)), None]);
     }
 }
 
@@ -246,7 +264,7 @@ mod fuzz {
                 [Admission::Everybody, Admission::Range(first, last)]
                     .map(|it| listing(&Element::new(server, it)))
             });
-        Fuzz::seeds(seeds).bytes(|payload| {
+        Fuzz::seeds(seeds).cases([listing(&tests::padded_with(1))]).bytes(|payload| {
             let mut accepted = false;
             for found in ADMISSION_SETS.into_iter().flat_map(|set| Element::list(set, payload)) {
                 // Either way it must be possible to remove it: as it was listed, or by what it stands for.

@@ -16,8 +16,8 @@ fn specs(text: &str) -> std::result::Result<Vec<Spec>, Mistakes> {
 
 #[test]
 fn manifest() {
-    let fuzz = Fuzz::seeds(SEEDS).words(YAML_WORDS).words(ADDRESS_WORDS);
-    fuzz.words("none tcp https sctp mh 7d 500ms").text(|text| {
+    let fuzz = Fuzz::seeds(SEEDS).cases([SEEDS[2].replace("192.0.2.1", "'[2001:db8::1%2]:80'")]);
+    fuzz.words(YAML_WORDS).words(ADDRESS_WORDS).words("none tcp https sctp mh 7d 500ms").text(|text| {
         let Ok(read) = specs(text).map_err(|all| all.0.iter().for_each(assert_one_line)) else {
             return false;
         };
@@ -30,7 +30,7 @@ fn manifest() {
             }
         }
         let export = Export { version: VERSION, entries: read.iter().map(Manifest::from).collect() };
-        let json = serde_json::to_string(&export).unwrap();
+        let json = output::json_line(&export).unwrap();
         // A no-break space is read as a space on purpose.
         if !json.contains('\u{a0}') {
             assert_eq!(specs(&json).as_ref(), Ok(&read));

@@ -1,3 +1,4 @@
+use netlink_packet_route::route::RouteMetric;
 use pontoon_fuzz::Fuzz;
 
 use super::*;
@@ -12,6 +13,7 @@ fn seeds() -> Vec<Request> {
         address.attributes.push(AddressAttribute::Flags(AddressFlags::Permanent));
         let mut route = route_message(ip, RouteHeader::RT_TABLE_MAIN, RouteProtocol::Static);
         route.attributes = vec![RouteAttribute::Gateway(ip.into()), RouteAttribute::Oif(2)];
+        route.attributes.push(RouteAttribute::Metrics(vec![RouteMetric::Mtu(1400)]));
         let mut neighbour = NeighbourMessage::default();
         neighbour.header.family = family(ip);
         neighbour.attributes.push(NeighbourAttribute::Destination(ip.into()));
