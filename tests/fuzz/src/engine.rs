@@ -57,8 +57,9 @@ pub fn run(fuzz: Fuzz, target: Target) {
         "-max_len=4096".into(),
         "-len_control=50".into(),
         "-rss_limit_mb=512".into(),
-        // Its own timeout goes by the wall clock.
+        // These two go by the wall clock.
         "-timeout=0".into(),
+        format!("-report_slow_units={}", c_int::MAX),
         format!("-artifact_prefix={}/findings/", folder.display()),
         format!("{}/corpus", folder.display()),
     ]
