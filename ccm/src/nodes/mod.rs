@@ -31,7 +31,7 @@ use crate::config::NodeSettings;
 
 /// Objects in one page of a list. A parsed page is far larger than all that is kept of it, and the allocator holds
 /// on to that peak, so this sets the process's memory.
-pub const PAGE_SIZE: u32 = 100;
+const PAGE_SIZE: u32 = 100;
 
 /// Bounds the wait on a connection that has silently died, as those through a rebooted agent do.
 const WATCH_SECONDS: u32 = 30;

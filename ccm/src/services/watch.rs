@@ -9,17 +9,15 @@ use kube::{
     api::ObjectMeta,
     runtime::{
         WatchStreamExt,
-        watcher::{Config, Event, watcher},
+        watcher::{Event, watcher},
     },
 };
+use pontoon_manager::describe;
 use pontoon_proto::Name;
 use serde::de::DeserializeOwned;
 use tracing::warn;
 
-use crate::nodes::PAGE_SIZE;
-
-/// Bounds the wait on a connection that has silently died, as those through a rebooted agent do.
-const WATCH_SECONDS: u32 = 30;
+use crate::nodes::watch_config;
 
 pub(super) enum Change<T> {
     /// Everything there is, from a consistent list that was read to its end.
@@ -45,29 +43,27 @@ where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
 {
     let mut listed = BTreeMap::new();
-    watcher(api, Config::default().timeout(WATCH_SECONDS).page_size(PAGE_SIZE)).default_backoff().filter_map(
-        move |event| {
-            ready(match event {
-                Ok(Event::Init) => {
-                    listed.clear();
-                    None
-                }
-                Ok(Event::InitApply(object)) => {
-                    listed.extend(name_of(object.meta()).zip(observe(&object)));
-                    None
-                }
-                Ok(Event::InitDone) => Some(Change::Listed(take(&mut listed))),
-                Ok(Event::Apply(object)) => {
-                    name_of(object.meta()).map(|name| Change::One(name, observe(&object)))
-                }
-                Ok(Event::Delete(object)) => name_of(object.meta()).map(|name| Change::One(name, None)),
-                Err(error) => {
-                    warn!("cannot watch {}: {error}", K::plural(&()));
-                    None
-                }
-            })
-        },
-    )
+    watcher(api, watch_config()).default_backoff().filter_map(move |event| {
+        ready(match event {
+            Ok(Event::Init) => {
+                listed.clear();
+                None
+            }
+            Ok(Event::InitApply(object)) => {
+                listed.extend(name_of(object.meta()).zip(observe(&object)));
+                None
+            }
+            Ok(Event::InitDone) => Some(Change::Listed(take(&mut listed))),
+            Ok(Event::Apply(object)) => {
+                name_of(object.meta()).map(|name| Change::One(name, observe(&object)))
+            }
+            Ok(Event::Delete(object)) => name_of(object.meta()).map(|name| Change::One(name, None)),
+            Err(error) => {
+                warn!("cannot watch {}: {}", K::plural(&()), describe(&error));
+                None
+            }
+        })
+    })
 }
 
 pub(super) async fn first_list<T>(changes: &mut Changes<T>) -> anyhow::Result<BTreeMap<Name, T>> {
