@@ -189,20 +189,26 @@ impl Balancer {
 
     fn run(&mut self, steps: &[(ServerKey, Step)], sockets: &mut Sockets) -> Result<(), Error> {
         let failures = BTreeMap::from_iter(sockets.ipvs.run(steps).cannot("change the IPVS table")?);
-        let mut removed = BTreeSet::new();
-        for (place, (key, step)) in steps.iter().enumerate() {
-            match (failures.get(&place), step) {
-                (None, _)
-                | (Some(Errno::ESRCH | Errno::ENOENT), Step::RemoveService | Step::RemoveBackend(_)) => {
-                    self.installed.entry(*key).or_default().record(step);
+        let (mut places, mut removed) = (0.., BTreeSet::new());
+        for run in steps.chunk_by(|a, b| a.0 == b.0) {
+            let key = run[0].0;
+            let installed = self.installed.entry(key).or_default();
+            for ((_, step), place) in run.iter().zip(&mut places) {
+                match (failures.get(&place), step) {
+                    (None, _)
+                    | (Some(Errno::ESRCH | Errno::ENOENT), Step::RemoveService | Step::RemoveBackend(_)) => {
+                        installed.record(step);
+                    }
+                    (Some(errno), _) => {
+                        self.refusals.entry(key).or_insert_with(|| refusal(step, *errno));
+                    }
                 }
-                (Some(errno), _) => drop(self.refusals.entry(*key).or_insert_with(|| refusal(step, *errno))),
+                match step {
+                    Step::RemoveService => removed.insert((key, None)),
+                    Step::RemoveBackend(backend) => removed.insert((key, Some(*backend))),
+                    _ => false,
+                };
             }
-            match step {
-                Step::RemoveService => removed.insert((*key, None)),
-                Step::RemoveBackend(backend) => removed.insert((*key, Some(*backend))),
-                _ => false,
-            };
         }
         if !self.inherits || removed.is_empty() {
             return Ok(());

@@ -192,11 +192,11 @@ impl Worker {
             }
         }
         let (changes, interest) = self.model.replan(&inherited);
-        // The prober ends only when this sender is dropped.
+        let is_due = !changes.is_empty() || self.retry.is_some();
+        let applied = if is_due { self.kernel.apply(changes).await.map(drop) } else { Ok(()) };
+        // Only now, since no verdict could be used before. The prober ends only when this sender is dropped.
         let _ = self.interests.send(interest);
-        if !changes.is_empty() || self.retry.is_some() {
-            self.kernel.apply(changes).await?;
-        }
+        applied?;
         if self.knowledge == Knowledge::Complete {
             self.kernel.prune_unknown().await?;
             self.knowledge = Knowledge::Enforced;

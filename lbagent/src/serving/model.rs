@@ -86,10 +86,10 @@ impl Model {
         for key in mem::take(&mut self.stale) {
             let plans = self.plans(&key, inherited);
             let (mut servers, mut probes) = (Vec::with_capacity(plans.len()), Vec::new());
-            for mut plan in plans {
+            for plan in plans {
                 servers.push(plan.key);
                 changes.extend(self.adopt(&key, &plan).map(|server| (plan.key, Some(server))));
-                probes.append(&mut plan.probes);
+                probes.extend(plan.probes);
             }
             servers.sort_unstable();
             probes.sort_unstable();

@@ -1,5 +1,6 @@
 //! Which backends of a listener get new connections, and why the others do not. Pure.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -83,7 +84,9 @@ impl Plan {
     pub fn new(spec: &Spec, vip: IpAddr, listener: &Listener, facts: &Facts) -> Self {
         let key = server_key(vip, listener);
         let mut plan = Self { key, backends: BTreeMap::new(), failing_open: false, probes: Vec::new() };
-        for (address, name, weight, drained) in candidates(listener, Family::of(vip), facts) {
+        let candidates = candidates(listener, Family::of(vip), facts);
+        plan.probes.reserve(candidates.len());
+        for (address, name, weight, drained) in candidates {
             // Drained backends are probed too, so that none returns unchecked.
             let (standing, weight) = match plan.examine(spec, listener, address, facts) {
                 _ if drained => (Standing::Drained, 0),
@@ -91,8 +94,9 @@ impl Plan {
                 (standing, endpoints) => (standing, weight.saturating_mul(endpoints)),
             };
             // Two Nodes can have one address while one replaces the other.
-            if drained || !plan.backends.contains_key(&address) {
-                plan.backends.insert(address, Backend { name: name.cloned(), standing, weight });
+            let place = plan.backends.entry(address);
+            if drained || matches!(place, Entry::Vacant(_)) {
+                place.insert_entry(Backend { name: name.cloned(), standing, weight });
             }
         }
         let weights = (facts.weights)(&key);

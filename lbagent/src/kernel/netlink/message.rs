@@ -36,12 +36,14 @@ impl Message {
         Self { kind, flags, body }
     }
 
+    /// Inlined, where the value's length is mostly known, it comes to a few stores.
+    #[inline(always)]
     pub fn with(mut self, kind: u16, value: impl AsRef<[u8]>) -> Self {
         let value = value.as_ref();
-        self.body.extend((4 + value.len() as u16).to_ne_bytes());
-        self.body.extend(kind.to_ne_bytes());
-        self.body.extend(value);
-        self.body.resize(self.body.len().next_multiple_of(4), 0);
+        let header = [(4 + value.len() as u16).to_ne_bytes(), kind.to_ne_bytes()];
+        self.body.extend_from_slice(header.as_flattened());
+        self.body.extend_from_slice(value);
+        self.body.extend_from_slice(&[0; 3][..value.len().next_multiple_of(4) - value.len()]);
         self
     }
 
@@ -57,6 +59,7 @@ impl Message {
     }
 
     /// The contents must stay under 64 KiB.
+    #[inline(always)]
     pub fn nest(self, kind: u16, contents: impl FnOnce(Self) -> Self) -> Self {
         let start = self.body.len();
         let mut message = contents(self.with(kind | NESTED, []));
@@ -70,8 +73,12 @@ impl Message {
         &self.body
     }
 
+    pub fn length(&self) -> usize {
+        HEADER + self.body.len()
+    }
+
     pub fn emit(&self, sequence: u32, flags: u16, datagram: &mut Vec<u8>) {
-        datagram.extend(((HEADER + self.body.len()) as u32).to_ne_bytes());
+        datagram.extend((self.length() as u32).to_ne_bytes());
         datagram.extend(self.kind.to_ne_bytes());
         datagram.extend((REQUEST | self.flags | flags).to_ne_bytes());
         datagram.extend(sequence.to_ne_bytes());

@@ -95,7 +95,7 @@ impl Socket {
     /// Sends one datagram, with `flags` added to the request at `flagged`. Returns the first sequence number.
     fn send(&mut self, requests: &[Message], flagged: usize, flags: u16) -> io::Result<u32> {
         let first = self.sequence.wrapping_add(1);
-        let mut datagram = Vec::new();
+        let mut datagram = Vec::with_capacity(requests.iter().map(Message::length).sum());
         for (place, request) in requests.iter().enumerate() {
             self.sequence = self.sequence.wrapping_add(1);
             request.emit(self.sequence, if place == flagged { flags } else { 0 }, &mut datagram);

@@ -154,7 +154,7 @@ pub async fn program(run: &Run, site: &Site) -> Result<Vec<Figure>> {
         Loader::Keepalived => twin.time(lab, twin.rival.keepalived(&twin.servers, "").await?).await,
     };
     let loaders = [Loader::Ours, Loader::Ipvsadm, Loader::Keepalived];
-    let [ours, ipvsadm, keepalived] = interleave("program", run.rounds(7), loaders, take).await?;
+    let [ours, ipvsadm, keepalived] = interleave("program", run.rounds(15), loaders, take).await?;
     let faster = median(&ipvsadm).min(median(&keepalived));
     let figure = |(name, baseline): (&str, Vec<f64>)| {
         let target = if median(&baseline) <= faster { Target::RatioAtMost(0.25) } else { Target::None };
