@@ -58,9 +58,11 @@ pub async fn alone(run: &Run, site: &Site) -> Result<Vec<Figure>> {
     Ok(figures)
 }
 
-pub async fn pair(run: &Run, site: &Site) -> Result<Vec<Figure>> {
+/// Two guests, or the baseline would share its CPU with the copying of our connections, which outlasts a sample.
+pub async fn pair(run: &Run, site: &Site, other: &Lab) -> Result<Vec<Figure>> {
     let (ours, _servers) = our_way("ours", site).await?;
-    at_nine_tenths(run, site, "dataplane/pair", [ours, ipvs("IPVS", &site.lab, NO_RULES).await?]).await
+    let (bare, _servers) = (ipvs("IPVS", other, NO_RULES).await?, load::start_servers(other).await?);
+    at_nine_tenths(run, site, "dataplane/pair", [ours, bare]).await
 }
 
 /// Two guests, since all namespaces of a kernel share one hash table of IPVS services.

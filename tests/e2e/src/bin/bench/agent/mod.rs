@@ -14,8 +14,7 @@ use crate::run::Run;
 
 pub async fn measure(run: &Run) {
     beside_rivals(run).await;
-    beside_a_small_table(run).await;
-    run.attempt(&[Name::Dataplane], async { dataplane::pair(run, &Site::start(2, 1).await?).await }).await;
+    beside_another_guest(run).await;
 }
 
 /// These share a lab. Memory goes first, while its agent has done nothing else.
@@ -27,14 +26,20 @@ async fn beside_rivals(run: &Run) {
     run.attempt(&[Name::Dataplane], async { dataplane::alone(run, site().await?).await }).await;
 }
 
-/// Two new labs, which differ only in their tables.
-async fn beside_a_small_table(run: &Run) {
-    let sites = OnceCell::new();
-    let start = async || tokio::try_join!(table::large_site(run), Site::start(1, table::NODES));
-    let both = async || -> Result<_> {
-        let (large, small) = sites.get_or_try_init(start).await?;
-        Ok([large, small])
+/// The baselines of these share a new lab, with a small table.
+async fn beside_another_guest(run: &Run) {
+    let (small, large) = (OnceCell::new(), OnceCell::new());
+    let small = async || small.get_or_try_init(|| Site::start(1, table::NODES)).await;
+    {
+        let large = async || large.get_or_try_init(|| table::large_site(run)).await;
+        let both = async || -> Result<_> { Ok(tokio::try_join!(large(), small())?.into()) };
+        run.attempt(&[Name::Change], async { table::change(run, both().await?).await }).await;
+        run.attempt(&[Name::DataplaneScale], async { dataplane::scale(run, both().await?).await }).await;
+    }
+    drop(large);
+    let pair = async {
+        let (pair, other) = tokio::try_join!(Site::start(2, 1), small())?;
+        dataplane::pair(run, &pair, &other.lab).await
     };
-    run.attempt(&[Name::Change], async { table::change(run, both().await?).await }).await;
-    run.attempt(&[Name::DataplaneScale], async { dataplane::scale(run, both().await?).await }).await;
+    run.attempt(&[Name::Dataplane], pair).await;
 }
