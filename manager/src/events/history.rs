@@ -10,6 +10,10 @@ const REMINDER: Duration = Duration::from_secs(10 * 60);
 /// How many texts one reason may have on one object within [`REMINDER`]. Errors that quote a port or
 /// a time differ at every try.
 const MOST_WORDINGS: usize = 25;
+/// Anything but a standing Warning is remembered only so that a quick repetition is counted on the same Event.
+/// Most is never repeated, and its object may be gone.
+const ECHO: Duration = Duration::from_secs(2 * 60);
+const SWEEP_PERIOD: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Severity {
@@ -84,12 +88,14 @@ impl History {
     }
 
     fn sweep(&mut self, now: Instant) {
-        if now.duration_since(*self.swept.get_or_insert(now)) < REMINDER {
+        if now.duration_since(*self.swept.get_or_insert(now)) < SWEEP_PERIOD {
             return;
         }
         self.swept = Some(now);
         self.objects.retain(|_, entries| {
-            entries.retain(|entry| now.duration_since(entry.written) < 2 * REMINDER);
+            entries.retain(|entry| {
+                now.duration_since(entry.written) < if entry.standing { 2 * REMINDER } else { ECHO }
+            });
             !entries.is_empty()
         });
     }
@@ -149,7 +155,13 @@ mod tests {
     fn objects_that_are_no_longer_spoken_of_are_forgotten() {
         let (mut history, start) = (History::default(), Instant::now());
         warn(&mut history, "no route", start);
-        history.admit("another", Severity::Normal, "Synced", "done", start + 2 * REMINDER);
-        assert!(!history.objects.contains_key("node"));
+        history.admit("service", Severity::Normal, "Deleted", "done", start);
+        let mut remembered_after = |time| {
+            history.admit("another", Severity::Normal, "Synced", "done", start + time);
+            ["node", "service"].map(|object| history.objects.contains_key(object))
+        };
+        assert_eq!(remembered_after(ECHO / 2), [true, true]);
+        assert_eq!(remembered_after(ECHO), [true, false]);
+        assert_eq!(remembered_after(2 * REMINDER), [false, false]);
     }
 }
