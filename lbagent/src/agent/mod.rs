@@ -1,5 +1,6 @@
 //! The running agent: its ledger, and the one path by which a change is decided, stored and served.
 
+mod heap;
 mod peers;
 mod run;
 mod upkeep;

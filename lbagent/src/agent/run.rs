@@ -14,7 +14,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Mutex, watch};
 use tracing_subscriber::EnvFilter;
 
-use super::{Agent, Peers, State, to_serve};
+use super::{Agent, Peers, State, heap, to_serve};
 use crate::config::{self, Config};
 use crate::ha::{self, Ha};
 use crate::kernel::Kernel;
@@ -61,6 +61,7 @@ pub fn run(args: Args) -> Result<()> {
         LogFormat::Json => logger.json().flatten_event(true).init(),
     }
     let config = Config::load(&args.config)?;
+    heap::use_one_arena();
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
     let result = runtime.block_on(serve(config));
     runtime.shutdown_timeout(Duration::from_secs(2));

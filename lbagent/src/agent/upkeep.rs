@@ -8,7 +8,7 @@ use pontoon_proto::{OwnerId, Spec};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
-use super::{Agent, State, request};
+use super::{Agent, State, heap, request};
 use crate::ledger::{Key, Standing};
 
 const PERIOD: Duration = Duration::from_secs(1);
@@ -48,15 +48,6 @@ impl State {
     }
 }
 
-/// glibc would keep for good what a large update needed for a moment.
-fn return_free_memory() {
-    #[cfg(target_env = "gnu")]
-    #[expect(unsafe_code, reason = "it takes no pointer, and may be called from any thread at any time")]
-    unsafe {
-        nix::libc::malloc_trim(0);
-    }
-}
-
 impl Agent {
     pub(super) async fn keep_up(self: Arc<Self>) {
         let started = Instant::now();
@@ -83,7 +74,7 @@ impl Agent {
             });
             // A failure to store has been logged, and the next round tries again.
             if kept.await.unwrap_or(false) {
-                spawn_blocking(return_free_memory);
+                spawn_blocking(heap::trim);
             }
         }
     }
