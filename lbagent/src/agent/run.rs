@@ -62,7 +62,11 @@ pub fn run(args: Args) -> Result<()> {
     }
     let config = Config::load(&args.config)?;
     heap::use_one_arena();
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .thread_keep_alive(heap::THREAD_LINGER)
+        .enable_all()
+        .build()?;
     let result = runtime.block_on(serve(config));
     runtime.shutdown_timeout(Duration::from_secs(2));
     result
