@@ -130,8 +130,8 @@ async fn start(config: Config) -> Result<Arc<Agent>> {
     // Alone, an agent needs its proofs only while it runs, but nobody may be able to guess them.
     let random =
         || ring::rand::generate(&ring::rand::SystemRandom::new()).ok().map(ring::rand::Random::expose);
-    let proof_key = secret.or_else(random).context("the system gives no random numbers")?;
-    let ledger = Ledger::new(Policy::new(&config, &proof_key), stored);
+    let secret = secret.or_else(random).context("the system gives no random numbers")?;
+    let ledger = Ledger::new(Policy::new(&config, &secret), stored);
     let mut state = State {
         ledger,
         store,

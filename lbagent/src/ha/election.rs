@@ -131,11 +131,24 @@ impl Election {
             // Otherwise the rank stays: a lease that lapses for a moment says nothing about connections.
             self.rank = if me.caught_up { READY - place } else { BEHIND - place };
         }
+        if self.is_settled(me, peers) {
+            self.penalty = (0, 0);
+        }
         self.penalty = match self.penalty {
             (lost, rounds @ 1..) if lost > me.lost => (lost, rounds - 1),
             _ => (me.lost, PENALTY_ROUNDS),
         };
         (self.rank - PENALTY * i16::from(self.penalty.0)).clamp(1, 254) as u8
+    }
+
+    /// Whether the last contest is over. A penalty that outlasted it would hand the next to a stale peer.
+    fn is_settled(&self, me: Standing, peers: &[Peer]) -> bool {
+        let follows = |standing: Standing| !standing.active && standing.caught_up;
+        if me.active {
+            peers.len() + 1 == self.group_size && peers.iter().all(|peer| follows(peer.standing))
+        } else {
+            follows(me) && peers.iter().any(|peer| peer.standing.active)
+        }
     }
 }
 
@@ -204,6 +217,17 @@ mod tests {
         assert!(run(&mut election, YIELD_ROUNDS, hurt(true), &peer(STANDBY)).hold);
         assert!(!run(&mut election, VACANCY_ROUNDS + 1, hurt(false), &peer(STANDBY)).hold);
         assert!(!run(&mut election, 100, hurt(true), &peer(STANDBY)).hold);
+    }
+
+    #[test]
+    fn a_lost_network_is_held_against_an_agent_until_its_peer_has_its_connections() {
+        let mut election = Election::new(0, 2, None);
+        let settled = run(&mut election, 1, ACTIVE, &peer(STANDBY)).priority;
+        let hurt = run(&mut election, 1, Standing { lost: 1, ..ACTIVE }, &peer(STANDBY)).priority;
+        assert!(hurt < STANDBY.priority);
+        let behind = Standing { caught_up: false, ..STANDBY };
+        assert_eq!(run(&mut election, 10, ACTIVE, &peer(behind)).priority, hurt);
+        assert_eq!(run(&mut election, 1, ACTIVE, &peer(STANDBY)).priority, settled);
     }
 
     #[test]

@@ -24,15 +24,16 @@ pub struct Heartbeat {
     pub copies: Progress,
     /// Hosts on the outside network, where a standby meets none by itself.
     pub witnesses: Vec<IpAddr>,
+    /// The same for the nodes' network, where it meets only those whose health it checks.
+    pub inside_witnesses: Vec<IpAddr>,
 }
 
 /// Signs heartbeats, and tells those of this group from all others.
 pub struct Seal(hmac::Key);
 
 impl Seal {
-    /// Without a secret, groups are still told apart, but heartbeats can be forged.
-    pub fn new(secret: Option<[u8; 32]>, group: &[u8]) -> Self {
-        Self(hmac::Key::new(hmac::HMAC_SHA256, &[&secret.unwrap_or_default()[..], group].concat()))
+    pub fn new(secret: [u8; 32], group: &[u8]) -> Self {
+        Self(hmac::Key::new(hmac::HMAC_SHA256, &[&secret[..], group].concat()))
     }
 
     pub fn encode(&self, heartbeat: &Heartbeat) -> Vec<u8> {
@@ -54,11 +55,11 @@ mod tests {
     #[test]
     fn only_an_unaltered_heartbeat_of_the_same_group_and_secret_is_read() {
         let heartbeat = Heartbeat { name: "lb1".into(), ..Heartbeat::default() };
-        let seal = Seal::new(Some([1; 32]), b"a");
+        let seal = Seal::new([1; 32], b"a");
         let mut frame = seal.encode(&heartbeat);
         assert_eq!(seal.decode(&frame), Some(heartbeat));
-        assert_eq!(Seal::new(Some([2; 32]), b"a").decode(&frame), None);
-        assert_eq!(Seal::new(Some([1; 32]), b"b").decode(&frame), None);
+        assert_eq!(Seal::new([2; 32], b"a").decode(&frame), None);
+        assert_eq!(Seal::new([1; 32], b"b").decode(&frame), None);
         assert_eq!(seal.decode(&frame[..20]), None);
         frame[MAGIC.len() + TAG + 9] = b'x';
         assert_eq!(seal.decode(&frame), None);
@@ -85,7 +86,7 @@ mod fuzz {
     #[test]
     fn heartbeat() {
         let seed = Heartbeat { witnesses: vec![[192, 0, 2, 1].into()], ..Heartbeat::default() };
-        let seal = Seal::new(Some([1; 32]), b"a");
+        let seal = Seal::new([1; 32], b"a");
         Fuzz::seeds(serde_json::to_vec(&seed)).words("null true [] {} 1e999").bytes(move |body| {
             assert_eq!(seal.decode(&[MAGIC, body].concat()), None);
             let signed = [MAGIC, hmac::sign(&seal.0, body).as_ref(), body].concat();

@@ -116,6 +116,12 @@ impl Link {
         }
     }
 
+    /// Whether it has no witness to ask, or the likeliest has failed, while there is still time to ask others.
+    pub fn lacks_witnesses(&self) -> bool {
+        let first = if self.witnesses.is_empty() { 1 } else { 2 };
+        (first..LOST_ROUNDS).contains(&self.unanswered)
+    }
+
     pub fn is_lost(&self) -> bool {
         self.unanswered > LOST_ROUNDS
     }

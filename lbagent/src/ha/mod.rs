@@ -139,7 +139,7 @@ pub struct Ha {
 
 impl Ha {
     /// Starts keepalived and conntrackd, or takes them over without a failover. `secret` signs heartbeats.
-    pub async fn start(config: &Config, kernel: Kernel, secret: Option<[u8; 32]>) -> Result<Self, Error> {
+    pub async fn start(config: &Config, kernel: Kernel, secret: [u8; 32]) -> Result<Self, Error> {
         let group = config.group.clone().ok_or(Error::NoGroup)?;
         let patience = (group.advert_interval * 10).max(Duration::from_secs(2));
         let (files, wishes) = (Files::new(&config.run_dir), Arc::new(Wishes::default()));

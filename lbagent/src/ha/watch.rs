@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -18,6 +19,7 @@ use super::sender::Sender;
 use super::{Role, Status, View, Wishes};
 use crate::config::Group;
 use crate::kernel::gate::{CONNTRACK_SYNC_PORT, sync_lease};
+use crate::kernel::layout::Side;
 use crate::kernel::netlink::nftables::Nftables;
 use crate::kernel::netlink::route::Routing;
 use crate::kernel::{Context, Error, Kernel, notes};
@@ -25,6 +27,7 @@ use crate::kernel::{Context, Error, Kernel, notes};
 /// Rounds that a new agent listens before it stands for election, so that it knows who is there.
 const LISTEN_ROUNDS: u64 = 2 * HEARD_ROUNDS;
 const NEIGHBOUR_PERIOD: u64 = 40;
+const OFFERED_WITNESSES: usize = 3;
 /// Reading the socket table is the dearest thing in a round.
 const INBOX_PERIOD: u64 = 20;
 /// A peer that is silent for less was only busy.
@@ -47,6 +50,8 @@ pub struct Watch {
     round: u64,
     /// Each peer's last heartbeat, and its round.
     peers: BTreeMap<usize, (Heartbeat, u64)>,
+    /// Whether a peer has named other witnesses since they were last gathered.
+    witnesses_offered: bool,
     /// What keepalived's files say.
     told: Decision,
     /// Whether an earlier run had entered the election. That stands until the store has been judged.
@@ -65,7 +70,7 @@ impl Watch {
         kernel: Kernel,
         group: Group,
         files: Files,
-        secret: Option<[u8; 32]>,
+        secret: [u8; 32],
         wishes: Arc<Wishes>,
     ) -> Result<Self, Error> {
         let layout = Arc::clone(&kernel.layout);
@@ -86,6 +91,7 @@ impl Watch {
             receiver: Receiver::default(),
             round: 0,
             peers: BTreeMap::new(),
+            witnesses_offered: false,
             was_eligible: !told.hold,
             me: Standing::default(),
             rivalled: false,
@@ -171,8 +177,12 @@ impl Watch {
         let mut returned = false;
         for link in &mut self.links {
             for (index, heartbeat) in link.listen(*round, &self.seal, member) {
-                let before = self.peers.insert(index, (heartbeat, *round));
+                let before = self.peers.get(&index);
                 returned |= before.is_none_or(|(_, last)| *round - last > ABSENT_ROUNDS);
+                self.witnesses_offered |= before.is_none_or(|(old, _)| {
+                    old.witnesses != heartbeat.witnesses || old.inside_witnesses != heartbeat.inside_witnesses
+                });
+                self.peers.insert(index, (heartbeat, *round));
             }
         }
         returned
@@ -195,11 +205,14 @@ impl Watch {
 
     /// Looks at this agent's own health.
     fn examine(&mut self, has_peers: bool, faults: &mut Vec<String>) -> Result<Standing, Error> {
-        if self.round % NEIGHBOUR_PERIOD == 1 {
-            self.meet_witnesses().cannot("list neighbours")?;
+        let sides = self.kernel.layout.sides().count();
+        // A new agent has met nobody yet, and would blame its own network for the silence of a peer.
+        let needed = self.links.iter().take(sides).any(Link::lacks_witnesses);
+        if std::mem::take(&mut self.witnesses_offered) || needed || self.round % NEIGHBOUR_PERIOD == 1 {
+            faults.extend(self.meet_witnesses().cannot("list neighbours").err().map(|error| error.report()));
         }
         let mut me = Standing { priority: self.told.priority, ..Standing::default() };
-        for link in self.links.iter_mut().take(self.kernel.layout.sides().count()) {
+        for link in self.links.iter_mut().take(sides) {
             link.examine(self.round, has_peers);
             if link.is_lost() {
                 let found = self.routing.link(&link.name).cannot(format!("read {}", link.name))?;
@@ -229,14 +242,15 @@ impl Watch {
     fn meet_witnesses(&mut self) -> std::io::Result<()> {
         let layout = &self.kernel.layout;
         for (side, link) in layout.sides().zip(&mut self.links) {
+            let is_outside = *side == layout.outside;
+            if is_outside && !layout.routers.is_empty() {
+                // Other guests of this host would still answer when its uplink is down.
+                link.meet(layout.routers.iter().copied());
+                continue;
+            }
             let mut hosts = Vec::new();
-            if *side == layout.outside {
-                if !layout.routers.is_empty() {
-                    // Other guests of this host would still answer when its uplink is down.
-                    link.meet(layout.routers.iter().copied());
-                    continue;
-                }
-                hosts.extend(self.peers.values().flat_map(|(heartbeat, _)| &heartbeat.witnesses));
+            for (heartbeat, _) in self.peers.values() {
+                hosts.extend(if is_outside { &heartbeat.witnesses } else { &heartbeat.inside_witnesses });
             }
             for name in [&side.link, &side.floating] {
                 if let Some(found) = self.routing.link(name)? {
@@ -303,7 +317,6 @@ impl Watch {
     }
 
     fn speak(&mut self) {
-        let witnesses = self.links.first().map(Link::witnesses).unwrap_or_default();
         let payload = self.seal.encode(&Heartbeat {
             name: self.group.name.to_string(),
             standing: self.me,
@@ -313,11 +326,25 @@ impl Watch {
                 needs: self.receiver.needs,
                 has: self.receiver.has,
             },
-            witnesses: witnesses.iter().copied().filter(|_| self.me.active).take(3).collect(),
+            witnesses: self.witnesses_to_offer(Some(&self.kernel.layout.outside)),
+            inside_witnesses: self.witnesses_to_offer(self.kernel.layout.inside.as_ref()),
         });
         for link in &mut self.links {
             link.speak(self.round, self.group.members.len() - 1, &payload);
         }
+    }
+
+    /// The group's own members are left out: a standby needs witnesses when those have fallen silent.
+    fn witnesses_to_offer(&self, side: Option<&Side>) -> Vec<IpAddr> {
+        let link = side.filter(|_| self.me.active).and_then(|side| self.link(&side.link));
+        let members = self.group.members.iter().flat_map(|member| &member.fixed);
+        let is_stranger = |host: &IpAddr| members.clone().all(|fixed| fixed.addr() != *host);
+        link.into_iter()
+            .flat_map(Link::witnesses)
+            .copied()
+            .filter(is_stranger)
+            .take(OFFERED_WITNESSES)
+            .collect()
     }
 
     fn view(&self, peers: &[Peer], mut faults: Vec<String>) -> View {

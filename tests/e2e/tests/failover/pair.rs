@@ -2,11 +2,12 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use pontoon_e2e::failover::{self, Crowd, Group, WEB};
 use pontoon_e2e::{Services, wait_for};
-use pontoon_lab::{Agent, Lab, Layout, Options, plan};
+use pontoon_lab::{Agent, Connection, Lab, Layout, Options, plan};
 use pontoon_proto::{Backends, Check, Listener, Protocol, Spec, Target, Wish};
 use serde_json::json;
 use tokio::sync::{Mutex, MutexGuard, OnceCell};
@@ -48,6 +49,15 @@ impl Pair {
 
     pub async fn serves(&self) {
         serves(self.lab).await;
+    }
+
+    pub async fn misses_its_peer(&self, agent: &Agent) {
+        wait_for("the agent to miss its peer", async || {
+            let warnings = self.group.status(agent).await?.warnings;
+            ensure!(warnings.iter().any(|warning| warning.contains("is not heard")), "it is still heard");
+            Ok(())
+        })
+        .await;
     }
 
     /// Asserts that the roles are as they were when the test began.
@@ -108,4 +118,13 @@ pub async fn fail_over(lab: &Lab, group: &Group, crowd: &Crowd) -> Result<()> {
     lab.heal(active.name()).await?;
     group.taken_over_by(&*group.settle().await?).await?;
     crowd.intact().await
+}
+
+pub async fn ends(what: &str, mut connection: Connection) {
+    connection.patience = Duration::from_secs(3);
+    wait_for(&format!("{what} to end"), async || {
+        ensure!(connection.ping().await.is_err(), "it still works");
+        Ok(())
+    })
+    .await;
 }

@@ -9,7 +9,7 @@ use pontoon_e2e::{holds_for, wait_for};
 use pontoon_lab::{Agent, Answer, Connection, Signal, plan};
 use pontoon_proto::v1::backend_status::State;
 
-use crate::pair::Pair;
+use crate::pair::{Pair, ends};
 
 #[tokio::test]
 async fn every_kind_of_connection_survives_losing_a_container_and_failing_back() -> Result<()> {
@@ -44,6 +44,14 @@ async fn a_handover_right_after_the_standby_has_restarted_waits_for_it_to_catch_
     pair.standby.start().await?;
     wait_for("a handover", async || pair.lab.lbctl(["failover"]).run().await).await;
     pair.group.taken_over_by(&pair.standby).await?;
+
+    // However new it is, it must not blame its own networks when its peer falls silent: that lowers its priority.
+    pair.serves().await;
+    let said = pair.standby.log().len();
+    pair.lab.cut(pair.active.name()).await?;
+    pair.misses_its_peer(&pair.standby).await;
+    let news = pair.standby.log().split_off(said);
+    assert!(!news.contains("nobody answers"), "{news}");
     crowd.intact().await
 }
 
@@ -138,15 +146,6 @@ async fn backend_state(pair: &Pair, agent: &Agent, node: u16) -> Result<Option<S
     Ok(backends.find(|backend| backend.address == address).map(|backend| backend.state()))
 }
 
-async fn ends(what: &str, mut connection: Connection) {
-    connection.patience = Duration::from_secs(3);
-    wait_for(&format!("{what} to end"), async || {
-        ensure!(connection.ping().await.is_err(), "it still works");
-        Ok(())
-    })
-    .await;
-}
-
 #[tokio::test]
 async fn a_returning_agent_forgets_connections_that_ended_or_were_replaced_while_it_was_away() -> Result<()> {
     let pair = Pair::take().await?;
@@ -180,11 +179,7 @@ async fn a_returning_agent_forgets_connections_that_ended_or_were_replaced_while
         Ok(connection)
     })
     .await;
-    wait_for("the active agent to miss the standby", async || {
-        let warnings = pair.group.status(&pair.active).await?.warnings;
-        warnings.iter().position(|warning| warning.contains("is not heard")).context("it is still heard")
-    })
-    .await;
+    pair.misses_its_peer(&pair.active).await;
     pair.lab.heal(pair.standby.name()).await?;
 
     wait_for("the stale replica to go", async || {

@@ -66,8 +66,11 @@ async fn a_killed_keepalived_is_started_again() -> Result<()> {
 #[tokio::test]
 async fn an_agent_that_has_lost_either_network_yields_to_a_healthier_peer() -> Result<()> {
     let pair = Pair::take().await?;
+    // A standby that has never served has met no node, and must still find that its own VNet works.
+    pair.standby.reboot().await?;
+    pair.group.settle().await?;
     let crowd = pair.crowd().await?;
-    for network in [plan::OUTSIDE, plan::VNET] {
+    for network in [plan::VNET, plan::OUTSIDE] {
         let victim = pair.group.settle().await?;
         victim.set_connected(Some(network), false).await?;
         pair.group.taken_over_by(&*pair.group.other(&victim)?).await?;
@@ -96,6 +99,7 @@ async fn a_healed_split_leaves_one_active_agent_which_announces_again() -> Resul
     let (client, vip) = (pair.lab.client(), WEB.v4());
     pair.lab.cut(pair.active.name()).await?;
     pair.serves().await;
+    pair.misses_its_peer(&pair.standby).await;
     // Only an announcement can correct this: the client will not ask about an entry that it does not use.
     let wrong = "02:00:00:00:de:ad";
     client.ip(&format!("neighbour replace {vip} lladdr {wrong} dev eth0 nud stale")).await?;
