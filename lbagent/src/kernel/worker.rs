@@ -17,6 +17,7 @@ use super::firewall::Firewall;
 use super::layout::Layout;
 use super::namespace::Namespace;
 use super::netlink::route::Routing;
+use super::notes::Note;
 use super::{Changes, Refusals, ServerKey, ServerState, Sockets, network};
 use crate::config::Config;
 
@@ -29,6 +30,15 @@ const LONGEST_REPAIR: Duration = Duration::from_mins(5);
 const REST: u32 = 20;
 
 pub type Job = Box<dyn FnOnce(&mut Worker) + Send>;
+
+/// Connections that came from a peer outlast the group, until the container stops.
+fn has_been_in_group(config: &Config) -> Result<bool, Error> {
+    let note = Note::new(&config.run_dir, "grouped");
+    if config.group.is_some() {
+        note.write(true)?;
+    }
+    note.read()
+}
 
 pub struct Worker {
     pub layout: Arc<Layout>,
@@ -56,8 +66,9 @@ impl Worker {
         let layout = Adoption { config, namespace: &namespace, container: &mut container, inner }.run()?;
         let link = network::ensure(&layout, &mut firewall, &mut sockets)?;
         let own_addresses = layout.outside.addresses.iter().map(IpNet::addr).collect();
+        let inherits = has_been_in_group(config)?;
         let mut worker = Self {
-            balancer: Balancer::new(drains, own_addresses, layout.group.is_some(), link.index),
+            balancer: Balancer::new(drains, own_addresses, inherits, link.index),
             announcer: Announcer::start(&namespace)?,
             layout: Arc::new(layout),
             namespace,

@@ -43,6 +43,8 @@ impl Socket {
         Ok(answer)
     }
 
+    /// A dump that a change interrupts may miss an entry. That needs no retry: whatever then seems to be
+    /// missing is only added again, and the next repair finds what was overlooked.
     fn dump(&mut self, request: &Message, each: impl FnMut(&[u8])) -> io::Result<()> {
         self.converse(request, DUMP, each)
     }

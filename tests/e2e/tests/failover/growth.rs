@@ -8,7 +8,7 @@ use pontoon_e2e::{Services, wait_for};
 use pontoon_lab::{Lab, Layout, Options};
 use serde_json::json;
 
-use crate::pair::{CONNECTIONS, expose, serves};
+use crate::pair::{CONNECTIONS, ends, expose, serves};
 
 /// Services, with the address that each was first given.
 struct Published<'a> {
@@ -50,6 +50,7 @@ async fn one_agent_becomes_a_pair_and_dead_ones_are_replaced_and_removed_without
         assert!(!first.runs(program).await?, "an agent alone runs {program}");
     }
     let crowd = Crowd::open(&lab, &WEB.addresses(), CONNECTIONS).await?;
+    let mut inherited = lab.client().hold((WEB.v4(), 80)).await?;
 
     let second = lab.add_agent().await?;
     lab.regroup(&[1, 2])?;
@@ -80,5 +81,16 @@ async fn one_agent_becomes_a_pair_and_dead_ones_are_replaced_and_removed_without
     published.grow().await?;
     serves(&lab).await;
     assert!(!third.runs("keepalived").await?);
-    crowd.intact().await
+    crowd.intact().await?;
+
+    // A connection that came from the group still ends with its backend.
+    inherited.ping().await?;
+    let mut entry = failover::entry("web", &[WEB.v4()], Layout::ThreeNics);
+    let other = lab.node(if inherited.answer.node == "node1" { 2 } else { 1 });
+    entry["ports"][0]["targets"] = json!([other.address()]);
+    entry["drainTimeout"] = json!("1s");
+    third.configure(json!({"entries": [entry]}))?;
+    third.restart().await?;
+    ends("the removed backend's connection", inherited).await;
+    Ok(())
 }
