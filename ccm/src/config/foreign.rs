@@ -2,6 +2,7 @@
 
 use std::{collections::HashSet, path::Path};
 
+use pontoon_proto::client::DEFAULT_PORT;
 use pontoon_proto::{
     input::{Map, Value, read_text},
     quoted,
@@ -10,7 +11,7 @@ use pontoon_proxmox::{Credentials, Settings, Tls};
 
 use super::{
     Cluster, LoadBalancers, NodeSettings, ProviderIdForm, TlsFiles,
-    read::{self, AGENT_PORT, DEFAULT_CLASS, DEFAULT_REGION},
+    read::{self, DEFAULT_CLASS, DEFAULT_REGION},
 };
 
 /// sergelogvinov's `features`. The CSI plugin shares the file, and has keys of its own here.
@@ -79,7 +80,7 @@ pub(super) fn predecessors_agent(top: &Map, folder: &Path) -> Option<LoadBalance
     if !host.is_present() {
         return None;
     }
-    let mut agents = read::agents(&host, port.parse().unwrap_or(AGENT_PORT));
+    let mut agents = read::agents(&host, port.parse().unwrap_or(DEFAULT_PORT));
     let mut seen = HashSet::new();
     agents.retain(|agent| seen.insert(agent.clone()));
     let security = security.map();

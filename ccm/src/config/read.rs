@@ -2,13 +2,14 @@
 
 use std::{
     collections::HashSet,
-    net::{IpAddr, SocketAddr},
+    net::IpAddr,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use ipnet::IpNet;
 use pontoon_proto::{
+    client::{DEFAULT_PORT, endpoint},
     input::{Map, Value, read_pem},
     quoted,
 };
@@ -22,7 +23,6 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(600);
 pub(super) const DEFAULT_REGION: &str = "proxmox";
 pub(super) const DEFAULT_CLASS: &str = "pontoon/ipvs";
-pub(super) const AGENT_PORT: u16 = 9999;
 
 /// Relative paths start at `folder`.
 pub(super) fn config(root: &Value, folder: &Path) -> Option<Config> {
@@ -213,7 +213,7 @@ pub(super) fn network(place: &Value, text: &str) -> Option<IpNet> {
 
 fn load_balancers(keys: &Map, folder: &Path) -> Option<LoadBalancers> {
     let listed = keys.get("agents");
-    let agents = agents(&listed, AGENT_PORT);
+    let agents = agents(&listed, DEFAULT_PORT);
     let mut seen = HashSet::new();
     for agent in agents.iter().filter(|agent| !seen.insert(*agent)) {
         listed.mistake(format!("has {agent} twice"));
@@ -229,27 +229,5 @@ pub(super) fn agents(listed: &Value, default_port: u16) -> Vec<String> {
     if items.is_empty() {
         listed.mistake("is missing or empty: list the management address of every agent");
     }
-    items.iter().filter_map(|item| agent_address(item, default_port)).collect()
-}
-
-/// As `host:port`.
-fn agent_address(value: &Value, default_port: u16) -> Option<String> {
-    let text = value.text()?;
-    let bare = text.trim_start_matches('[').trim_end_matches(']').parse();
-    if let Ok(address) = bare.map(|ip| SocketAddr::new(ip, default_port)).or_else(|_| text.parse()) {
-        let usable = (address.port() != 0).then(|| address.to_string());
-        return value.check(usable.ok_or("needs a port from 1 to 65535"));
-    }
-    let (host, port) = match text.split_once(':') {
-        Some((host, port)) => (host, port.parse().ok()),
-        None => (text.as_str(), Some(default_port)),
-    };
-    let is_name = !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
-    value.check(match port {
-        Some(port @ 1..) if is_name => Ok(format!("{host}:{port}")),
-        _ => Err(format!(
-            "{} is not an address such as 192.0.2.5, lb1.example.com or 192.0.2.5:9999",
-            quoted(&text)
-        )),
-    })
+    items.iter().filter_map(|item| item.check(endpoint(&item.text()?, default_port))).collect()
 }

@@ -1,12 +1,12 @@
 //! The `group` section.
 
 use std::collections::HashSet;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use ipnet::IpNet;
 use pontoon_proto::input::{Map, Value};
-use pontoon_proto::{Family, Name, quoted};
+use pontoon_proto::{Family, Name, client, quoted};
 use rustls::pki_types::DnsName;
 
 use super::network::{Known, host, hosts, interface, within};
@@ -167,19 +167,16 @@ impl Reader<'_> {
     }
 }
 
-/// An agent's address as `host:port`. The port may be left out.
+/// An agent's address as `host:port`, in the one spelling by which members are compared.
 pub fn endpoint(text: &str) -> Result<String, String> {
     let text = text.trim();
-    let bare = text.trim_matches(['[', ']']).parse::<IpAddr>().map(|ip| SocketAddr::new(ip, DEFAULT_PORT));
-    if let Some(address) = text.parse().or(bare).ok().filter(|address| address.port() != 0) {
-        return Ok(SocketAddr::to_string(&address));
-    }
-    let (name, port) =
-        text.rsplit_once(':').map_or((text, Ok(DEFAULT_PORT)), |(name, port)| (name, port.parse()));
-    match (DnsName::try_from(name), port) {
-        (Ok(_), Ok(port @ 1..)) => Ok(format!("{}:{port}", name.to_ascii_lowercase())),
-        _ => {
-            Err(format!("{} is not an agent's address: write it like 192.0.2.2:{DEFAULT_PORT}", quoted(text)))
-        }
-    }
+    let has_certifiable_host = |address: &String| {
+        address.parse::<SocketAddr>().is_ok()
+            || address.split_once(':').is_some_and(|(host, _)| DnsName::try_from(host).is_ok())
+    };
+    let address =
+        client::endpoint(&text.to_ascii_lowercase(), DEFAULT_PORT).ok().filter(has_certifiable_host);
+    address.ok_or_else(|| {
+        format!("{} is not an agent's address: write it like 192.0.2.2:{DEFAULT_PORT}", quoted(text))
+    })
 }

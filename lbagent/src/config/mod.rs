@@ -19,10 +19,10 @@ use pontoon_proto::input::{self, Mistake, Mistakes};
 use pontoon_proto::{AddressRange, Name, OwnerPattern, Spec};
 
 pub use group::endpoint;
+pub use pontoon_proto::client::DEFAULT_PORT;
 pub use root::read_path;
 
 pub const DEFAULT_PATH: &str = "/etc/lbmanager/lbmanager.yaml";
-pub const DEFAULT_PORT: u16 = 9999;
 pub const DEFAULT_CA_KEY: &str = "/var/lib/lbmanagerca/ca-key.pem";
 pub const DEFAULT_DB_DIR: &str = "/var/lib/lbmanager";
 /// The name under which `ipam.dynamicRange` is known.

@@ -1,7 +1,6 @@
 //! One mutually authenticated connection, or the reason why there is none.
 
 use std::io;
-use std::net::Ipv6Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +13,7 @@ use tokio_rustls::TlsConnector;
 use tonic::transport::{Channel, Endpoint};
 
 use super::identity::{Identity, Part};
-use super::{DEFAULT_PORT, Error, root_cause};
+use super::{Error, root_cause};
 use crate::limits;
 use crate::v1::agent_client::AgentClient;
 
@@ -24,17 +23,6 @@ const TCP_TIMEOUT: Duration = Duration::from_secs(4);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const PING_INTERVAL: Duration = Duration::from_secs(2);
 const PING_TIMEOUT: Duration = Duration::from_secs(8);
-
-pub fn with_port(address: &str) -> String {
-    let bare = address.trim_start_matches('[').trim_end_matches(']');
-    if bare.parse::<Ipv6Addr>().is_ok() {
-        format!("[{bare}]:{DEFAULT_PORT}")
-    } else if address.contains(':') {
-        address.into()
-    } else {
-        format!("{address}:{DEFAULT_PORT}")
-    }
-}
 
 pub async fn connect(address: &str, identity: &Identity) -> Result<Connection, Error> {
     let unreachable = |cause: String| Error::Unreachable { address: address.into(), cause };
@@ -97,21 +85,5 @@ fn explain(error: &rustls::Error, identity: &Identity) -> String {
         }
         rustls::Error::InvalidCertificate(cause) => format!("its certificate is not acceptable: {cause}"),
         other => format!("{other}; check that this is an agent's port"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn an_address_without_a_port_gets_the_default() {
-        for (given, full) in [
-            ("lb1", "lb1:9999"),
-            ("192.0.2.1:1", "192.0.2.1:1"),
-            ("2001:db8::1", "[2001:db8::1]:9999"),
-            ("[2001:db8::1]", "[2001:db8::1]:9999"),
-            ("[2001:db8::1]:1", "[2001:db8::1]:1"),
-        ] {
-            assert_eq!(super::with_port(given), full);
-        }
     }
 }

@@ -2,6 +2,7 @@
 
 mod book;
 mod connect;
+mod endpoint;
 mod identity;
 mod link;
 mod owner;
@@ -11,6 +12,7 @@ use std::time::Duration;
 
 pub use book::{Answers, Page, Report};
 pub use connect::Connection;
+pub use endpoint::{DEFAULT_PORT, endpoint};
 use futures::future::join_all;
 use identity::Identity;
 pub use identity::{Credentials, Pems};
@@ -19,7 +21,6 @@ use tonic::{Code, Response, Status};
 
 use crate::{Reason, v1};
 
-pub const DEFAULT_PORT: u16 = 9999;
 /// An agent that has vanished is noticed much sooner, by HTTP/2 pings.
 const CALL_TIMEOUT: Duration = Duration::from_mins(2);
 
@@ -81,7 +82,9 @@ impl Group {
 
     fn with(addresses: &[String], identity: Identity) -> Self {
         let mut unique = Vec::new();
-        for address in addresses.iter().map(|address| connect::with_port(address.trim())) {
+        for address in addresses.iter().map(|address| address.trim()) {
+            // A malformed one fails when it is dialled, and must not keep the others from working.
+            let address = endpoint(address, DEFAULT_PORT).unwrap_or_else(|_| address.into());
             if !unique.contains(&address) {
                 unique.push(address);
             }
