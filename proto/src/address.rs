@@ -1,7 +1,7 @@
 //! Address families and ranges.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
 use ipnet::IpNet;
@@ -123,6 +123,11 @@ impl fmt::Display for AddressRange {
             write!(formatter, "{}-{}", self.first, self.last)
         }
     }
+}
+
+/// The kernel knows no zone, as in `[2001:db8::1%2]:80`, so it must not make two targets of one.
+pub(crate) fn without_zone(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip(), address.port())
 }
 
 #[cfg(test)]

@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use crate::address::without_zone;
 use crate::input::Value;
 use crate::{
     Backends, Check, HttpCheck, Listener, Name, OwnerPattern, Protocol, Scheduler, Spec, Target, Wish, quoted,
@@ -73,8 +74,7 @@ fn read_listener(value: &Value) -> Option<Listener> {
 fn read_target(value: &Value, default_port: u16) -> Option<Target> {
     let address = |value: &Value| match value.text()?.parse::<IpAddr>() {
         Ok(address) => Some(SocketAddr::new(address, default_port)),
-        // The kernel knows no zone, as in `[2001:db8::1%2]:80`, so it must not make two targets of one.
-        Err(_) => value.parse().map(|address: SocketAddr| SocketAddr::new(address.ip(), address.port())),
+        Err(_) => value.parse().map(without_zone),
     };
     if !value.is_map() {
         return Some(Target { address: address(value)?, weight: 1, name: None });

@@ -1,8 +1,11 @@
 //! Conversions between messages and domain types. Whatever comes in is validated.
 
+use std::collections::HashSet;
+use std::net::SocketAddr;
 use std::str::FromStr;
 use std::time::Duration;
 
+use crate::address::without_zone;
 use crate::spec::{at_most, is_backend};
 use crate::v1::check::Kind;
 use crate::{
@@ -162,12 +165,23 @@ impl TryFrom<v1::Listener> for Listener {
             protocol: listener.protocol().try_into()?,
             port: short(listener.port, "port")?,
             backends: match short(listener.node_port, "node port")? {
-                0 => Backends::Targets(parse_all(listener.targets)?),
+                0 => Backends::Targets(without_zones(parse_all(listener.targets)?)),
                 port => Backends::Nodes(port),
             },
             check: listener.check.unwrap_or_default().try_into()?,
         })
     }
+}
+
+/// Targets that differ only by a zone are merged, since a store may hold them and must not be refused.
+fn without_zones(mut targets: Vec<Target>) -> Vec<Target> {
+    let is_plain = |address: &SocketAddr| without_zone(*address) == *address;
+    if targets.iter().all(|target| is_plain(&target.address)) {
+        return targets;
+    }
+    let mut seen: HashSet<_> = targets.iter().map(|target| target.address).filter(is_plain).collect();
+    targets.retain(|target| is_plain(&target.address) || seen.insert(without_zone(target.address)));
+    targets.into_iter().map(|target| Target { address: without_zone(target.address), ..target }).collect()
 }
 
 impl TryFrom<v1::Target> for Target {
@@ -301,5 +315,24 @@ impl TryFrom<v1::Outcome> for Outcome {
             grants: parse_all(outcome.grants)?,
             refusals: outcome.refusals.into_iter().map(refusal).collect(),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn targets_lose_their_zones_and_are_merged_if_nothing_else_differs() {
+        let target = |address: &str| v1::Target { address: address.into(), weight: 1, name: String::new() };
+        let sent = ["[2001:db8::1%2]:80", "[2001:db8::1]:80", "[2001:db8::2%2]:80", "[2001:db8::2%3]:80"];
+        let listener = v1::Listener {
+            protocol: v1::Protocol::Tcp.into(),
+            port: 80,
+            targets: sent.map(target).into(),
+            ..Default::default()
+        };
+        let read = v1::Listener::from(&Listener::try_from(listener).unwrap());
+        assert_eq!(read.targets, ["[2001:db8::1]:80", "[2001:db8::2]:80"].map(target));
     }
 }
