@@ -2,7 +2,9 @@
 
 use std::{
     fmt,
-    path::PathBuf,
+    fs::File,
+    io::{self, Read},
+    path::{Path, PathBuf},
     sync::{Arc, Mutex, PoisonError},
 };
 
@@ -40,7 +42,7 @@ impl Source {
             Origin::Value(text) => return Ok(text.clone()),
             Origin::File { path, last_read } => (path, last_read),
         };
-        let read = std::fs::read_to_string(path);
+        let read = read_short(path);
         let mut last_read = last_read.lock().unwrap_or_else(PoisonError::into_inner);
         let fault = match read.as_deref().map(|text| text.trim_start_matches('\u{feff}').trim()) {
             Ok("") => "the file is empty".into(),
@@ -52,6 +54,16 @@ impl Source {
             if path.components().count() > 1 { path.display().to_string() } else { "its file".into() };
         let error = || Error::settings(format!("cannot read the {what} from {shown}: {fault}"));
         last_read.clone().ok_or_else(error)
+    }
+}
+
+fn read_short(path: &Path) -> io::Result<String> {
+    const LONGEST: u64 = 16 << 20;
+    let text = io::read_to_string(File::open(path)?.take(LONGEST + 1))?;
+    if text.len() as u64 > LONGEST {
+        Err(io::Error::other("the file is over 16 MiB: is it the right one?"))
+    } else {
+        Ok(text)
     }
 }
 
@@ -127,6 +139,12 @@ mod tests {
     use super::*;
 
     const SECRET: &str = "0b0e6c1a-5f3d-4e7a-9c21-7d8e9f0a1b2c";
+
+    #[test]
+    fn an_endless_file_is_refused() {
+        let error = Source::file("/dev/zero").read("token secret").unwrap_err().to_string();
+        assert!(error.contains("over 16 MiB"), "{error}");
+    }
 
     #[test]
     fn a_misplaced_secret_is_explained_and_never_quoted() {

@@ -1,4 +1,4 @@
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -46,13 +46,23 @@ fn completions(shell: clap_complete::Shell) -> Result<()> {
     // The generator panics if it cannot write.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Command::command(), "lbagent", &mut script);
-    Ok(std::io::stdout().write_all(&script)?)
+    Ok(print(&script)?)
 }
 
-fn man(dir: Option<&Path>) -> std::io::Result<()> {
+fn man(dir: Option<&Path>) -> io::Result<()> {
     let Some(dir) = dir else {
-        return clap_mangen::Man::new(Command::command()).render(&mut std::io::stdout());
+        let mut page = Vec::new();
+        clap_mangen::Man::new(Command::command()).render(&mut page)?;
+        return print(&page);
     };
     std::fs::create_dir_all(dir)?;
     clap_mangen::generate_to(Command::command(), dir)
+}
+
+/// A reader that has seen enough is no error.
+fn print(text: &[u8]) -> io::Result<()> {
+    match io::stdout().write_all(text) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written,
+    }
 }
