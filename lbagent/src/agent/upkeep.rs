@@ -15,6 +15,15 @@ const PERIOD: Duration = Duration::from_secs(1);
 /// How stale a connected owner's stored last contact may get.
 const CONTACT_SECONDS: i64 = 600;
 
+#[derive(Default, PartialEq)]
+struct Chores {
+    end_grace_period: bool,
+    serve_administrators: bool,
+    touch: Vec<OwnerId>,
+    /// Any commit does this.
+    retry_kernel: bool,
+}
+
 impl State {
     /// Serves what administrators wrote, as far as its addresses are free.
     pub(super) fn serve_administrators(&mut self, file: &[Spec]) {
@@ -37,14 +46,13 @@ impl State {
         self.streams.keys().filter(is_stale).cloned().collect()
     }
 
-    /// A commit moves to another thread, which is too dear to do every second for nothing.
-    fn needs_upkeep(&self, grace_is_over: bool) -> bool {
-        self.changed
-            || !self.problems.is_empty()
-            || self.store_fault.is_some()
-            || self.kernel_fault.is_some()
-            || (grace_is_over && self.ledger.standing() != Standing::Complete)
-            || !self.long_untouched().is_empty()
+    fn chores(&self, grace_is_over: bool) -> Chores {
+        Chores {
+            end_grace_period: grace_is_over && self.ledger.standing() != Standing::Complete,
+            serve_administrators: self.changed || !self.problems.is_empty() || self.store_fault.is_some(),
+            touch: self.long_untouched(),
+            retry_kernel: self.kernel_fault.is_some(),
+        }
     }
 }
 
@@ -55,19 +63,21 @@ impl Agent {
         loop {
             sleep(PERIOD).await;
             let (file, grace_is_over) = (file.clone(), started.elapsed() >= self.config.ipam.grace_period);
-            if !self.state().await.needs_upkeep(grace_is_over) {
+            // A commit moves to another thread, which is too dear to do every second for nothing.
+            if self.state().await.chores(grace_is_over) == Chores::default() {
                 continue;
             }
             let kept = self.commit(move |state| {
-                if grace_is_over && state.ledger.standing() != Standing::Complete {
+                let chores = state.chores(grace_is_over);
+                if chores.end_grace_period {
                     tracing::info!("the grace period is over: addresses that nobody has claimed are free");
                     state.ledger.end_grace_period();
                 }
                 let changed = std::mem::take(&mut state.changed);
-                if changed || !state.problems.is_empty() || state.store_fault.is_some() {
+                if chores.serve_administrators {
                     state.serve_administrators(&file);
                 }
-                for owner in state.long_untouched() {
+                for owner in chores.touch {
                     state.ledger.touch(&owner, request(false))?;
                 }
                 Ok(changed)
