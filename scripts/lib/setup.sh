@@ -159,6 +159,17 @@ need_packaging() {
   need_kubernetes helm
 }
 
+# Programs that were built elsewhere can be packed without Rust, which their third-party notices need.
+notices_of_prebuilt() {
+  local text
+  if have cargo && have python3 && text=$("$ROOT/scripts/lib/third-party-notices"); then
+    printf '%s\n' "$text"
+    return
+  fi
+  say "warning: the third-party notices need Rust, Python and the crates' sources. Do not publish what is packed without them"
+  echo "The third-party notices are missing. scripts/lib/third-party-notices makes them from Pontoon's source."
+}
+
 need_guest() {
   need_packages qemu-system-x86_64=qemu-system-x86 /usr/share/doc/busybox-static=busybox-static cpio=cpio \
     xz=xz-utils zstd=zstd
