@@ -100,10 +100,18 @@ async fn main() -> Result<ExitCode> {
         eprintln!("warning: this is a dev build, whose baselines are slow: use scripts/bench");
     }
     let (json, run) = (cli.json, Run::new(cli));
-    agent::measure(&run).await;
-    control::measure(&run).await;
-    run.attempt(&[Name::Failover], failover::measure(&run)).await;
-    run.attempt(&[Name::Faults], faults(&run)).await;
+    let of_agents = async {
+        agent::measure(&run).await;
+        run.attempt(&[Name::Failover], failover::measure(&run)).await;
+        run.attempt(&[Name::Faults], faults(&run)).await;
+    };
+    if run.cli.quick {
+        // Each keeps about one core busy, and nothing is being timed.
+        tokio::join!(of_agents, control::measure(&run));
+    } else {
+        of_agents.await;
+        control::measure(&run).await;
+    }
 
     let (figures, passed) = run.finish();
     if json {

@@ -35,7 +35,7 @@ pub async fn measure(bench: &Bench<'_>) -> Result<Vec<Figure>> {
         services.clear(count).await?;
         Ok(cost)
     };
-    let samples = interleave("burst", bench.rounds(5), [Side::Pontoon, Side::Bare], sample).await;
+    let samples = interleave("burst", bench.rounds(11), [Side::Pontoon, Side::Bare], sample).await;
     let [ours, bare] = samples.map_err(|error| stage.lab.explain(error))?;
     let figures = Cost::figures("burst", &ours, &bare, count, Target::RatioAtMost(1.25));
     Ok(figures.into_iter().map(|figure| figure.emulated(stage.is_emulated())).collect())
