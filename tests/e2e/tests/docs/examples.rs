@@ -16,13 +16,15 @@ fn commands(code: &str) -> Vec<Vec<String>> {
     simple.map(|command| command.split_whitespace().map(str::to_owned).collect()).collect()
 }
 
-fn check_examples(fault: impl Fn(&[String]) -> Option<String>) {
-    let mut faults = Vec::new();
+fn check_examples(programs: &[&str], fault: impl Fn(&[String]) -> Option<String>) {
+    let (mut faults, mut unseen) = (Vec::new(), programs.to_vec());
     for page in PAGES.iter().filter(|page| !page.is_generated()) {
         for words in page.code.iter().flat_map(|code| commands(code)) {
+            unseen.retain(|program| call(&words, program).is_none());
             faults.extend(fault(&words).map(|fault| page.fault(format!("{fault} in `{}`", words.join(" ")))));
         }
     }
+    assert!(unseen.is_empty(), "no example runs {unseen:?}");
     assert_none(faults);
 }
 
@@ -65,7 +67,7 @@ fn program_fault(words: &[String]) -> Option<String> {
 
 #[test]
 fn the_programs_have_every_command_and_flag() {
-    check_examples(program_fault);
+    check_examples(&PROGRAMS, program_fault);
 }
 
 #[test]
@@ -80,7 +82,7 @@ fn the_installer_has_every_flag() {
     let output = Command::new(root().join("scripts/setup-proxmox")).arg("--help").output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let help = String::from_utf8(output.stdout).unwrap();
-    check_examples(|words| unknown_flag(call(words, "setup-proxmox")?, &help));
+    check_examples(&["setup-proxmox"], |words| unknown_flag(call(words, "setup-proxmox")?, &help));
 }
 
 #[test]
@@ -93,7 +95,7 @@ fn a_chart_has_every_value_that_is_set() {
         let step = |value: Value, name| if is_open(&value) { Some(value) } else { value.get(name).cloned() };
         key.split('.').try_fold(values.clone(), step).is_some()
     };
-    check_examples(|words| {
+    check_examples(&["helm"], |words| {
         let settings = call(words, "helm")?.windows(2).filter(|pair| pair[0].starts_with("--set"));
         let mut keys =
             settings.filter_map(|pair| pair[1].trim_start_matches(['\'', '"']).split(['=', '[']).next());

@@ -14,8 +14,10 @@ use crate::delivery::with_ccm;
 use crate::server::{MANAGER, server};
 use crate::world::{CLUSTER, TEMPLATE, World, assert_says, owned_by};
 
-fn free_port() -> SocketAddr {
-    TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap()
+/// Not on 127.0.0.1, where any other test's next connection could take the port.
+fn free_ports() -> [SocketAddr; 2] {
+    let listeners = [(); 2].map(|()| TcpListener::bind((Ipv4Addr::new(127, 0, 0, 2), 0)).unwrap());
+    listeners.map(|listener| listener.local_addr().unwrap())
 }
 
 async fn get(address: SocketAddr, path: &str) -> Result<String> {
@@ -36,7 +38,7 @@ async fn it_takes_the_operators_flags_and_tells_prometheus() {
     kubeconfig["users"][0]["user"]["as"] = MANAGER.into();
     let file = server.dir().join("restricted-kubeconfig");
     std::fs::write(&file, kubeconfig.to_string()).unwrap();
-    let (health, diagnostics) = (free_port(), free_port());
+    let [health, diagnostics] = free_ports();
     let flags = format!(
         "--namespace={namespace} --secure-port=0 --leader-elect=true --leader-election-id=default/{namespace} \
          --leader-elect-lease-duration=60s --leader-elect-renew-deadline=40s --leader-elect-retry-period=1s \
