@@ -61,7 +61,8 @@ impl Receiver {
     /// Takes in the audit that was asked for in `round`. A stale replica may have kept a true one out, so
     /// after a removal it needs a copy later than `started`.
     pub fn audited(&mut self, round: u64, removed: bool, started: u64) {
-        let awaited = self.unaudited.take_if(|missed| *missed <= round).is_some();
+        let awaited = self.unaudited.is_some();
+        self.unaudited.take_if(|missed| *missed <= round);
         if removed {
             self.needs = started + 1;
             self.has = self.has.filter(|_| !awaited);
@@ -144,6 +145,14 @@ mod tests {
 
         receiver.audited(1, true, 6);
         assert!(receiver.is_caught_up() && receiver.needs == 7, "a routine audit only asks for a copy");
+    }
+
+    #[test]
+    fn a_removal_by_an_audit_that_began_too_early_calls_for_a_copy_too() {
+        let mut receiver = caught_up();
+        receiver.audited(0, true, 5);
+        receiver.audited(1, false, 5);
+        assert!(!receiver.is_caught_up());
     }
 
     #[test]

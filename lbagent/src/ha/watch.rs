@@ -32,6 +32,8 @@ const OFFERED_WITNESSES: usize = 3;
 const INBOX_PERIOD: u64 = 20;
 /// A peer that is silent for less was only busy.
 const ABSENT_ROUNDS: u64 = 4 * HEARD_ROUNDS;
+/// Ample for two masters that have just met to part.
+const CONTEST_ROUNDS: u64 = 2 * HEARD_ROUNDS;
 
 pub struct Watch {
     kernel: Kernel,
@@ -58,6 +60,8 @@ pub struct Watch {
     was_eligible: bool,
     me: Standing,
     rivalled: bool,
+    /// The last round in which it was active without any network.
+    cut_off: Option<u64>,
     /// When this agent last held the lease, or may have.
     served: Option<Instant>,
     /// The peer whose connections the replicas may be audited against.
@@ -95,6 +99,7 @@ impl Watch {
             was_eligible: !told.hold,
             me: Standing::default(),
             rivalled: false,
+            cut_off: None,
             served: (!told.hold).then(Instant::now),
             authority: None,
             told,
@@ -270,8 +275,11 @@ impl Watch {
             self.receiver = Receiver::default();
             self.me.caught_up = true;
             let needs = peers.iter().filter_map(|peer| Some(self.peers.get(&peer.index)?.0.copies.needs));
-            // An agent that is cut off has nothing but stale connections to offer.
-            if usize::from(self.me.lost) < self.kernel.layout.sides().count() {
+            if usize::from(self.me.lost) >= self.kernel.layout.sides().count() {
+                self.cut_off = Some(self.round);
+            }
+            // An agent that was cut off has nothing but stale connections to offer, until it has won the election.
+            if self.cut_off.is_none_or(|round| self.round - round > CONTEST_ROUNDS) {
                 self.sender.serve(needs.fold(self.wishes.copy.load(Ordering::Relaxed), u64::max));
             }
             return;

@@ -191,5 +191,5 @@ async fn a_returning_agent_forgets_connections_that_ended_or_were_replaced_while
     pair.unchanged().await?;
     pair.active.reset().await?;
     pair.group.taken_over_by(&pair.standby).await?;
-    successor.ping().await
+    successor.ping().await.context("the successor was lost")
 }
