@@ -200,7 +200,12 @@ impl Ha {
         drop(leaving);
         // If the agent exits now, its keepalived must not be left out of the election.
         self.wait(self.patience, |view| view.status.role != Role::Held).await;
-        taken.as_ref().and_then(successor).ok_or(Error::NotTaken)
+        let outcome = match taken {
+            Some(view) => Some(view),
+            // A busy successor may serve long before it says so.
+            None => self.wait(self.patience, decided).await,
+        };
+        outcome.as_ref().and_then(successor).ok_or(Error::NotTaken)
     }
 
     async fn wait(&self, limit: Duration, holds: impl FnMut(&View) -> bool) -> Option<View> {
