@@ -24,5 +24,8 @@ async fn connections_older_than_the_idle_timeout_survive_in_the_predecessors_lay
 
     let crowd = copied_crowd(&lab, &group).await?;
     holds_for("every connection works", TIMEOUT * 3 / 2, async || crowd.intact().await).await;
-    fail_over(&lab, &group, &crowd).await
+    fail_over(&lab, &group, &crowd).await?;
+    // When IPVS lets its own copy of a connection expire, it deletes conntrack's too.
+    holds_for("every inherited connection works", TIMEOUT * 3 / 2, async || crowd.intact().await).await;
+    Ok(())
 }
