@@ -165,10 +165,12 @@ impl Member {
         };
         let to = if kind == Kind::Egress { internet } else { vip };
         let what = format!("a connection from {} to {to}", host.name());
-        let stream = retry(&what, || host.connect_from((from, port), (to, 80))).await?;
-        let tuple = format!("src={from} dst={to} sport={} dport=80 ", stream.local_addr()?.port());
-        let connection = Mutex::new(Ok(Connection::over(stream).await?));
-        Ok(Arc::new(Self { kind, manner, connection, tuple }))
+        // Until its first answer a connection may not have been copied, and nothing is promised for it.
+        let open = || async { Connection::over(host.connect_from((from, port), (to, 80)).await?).await };
+        let connection = retry(&what, open).await?;
+        let port = connection.stream().local_addr()?.port();
+        let tuple = format!("src={from} dst={to} sport={port} dport=80 ");
+        Ok(Arc::new(Self { kind, manner, connection: Mutex::new(Ok(connection)), tuple }))
     }
 
     async fn speak(&self) {

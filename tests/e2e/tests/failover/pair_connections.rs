@@ -157,7 +157,8 @@ async fn a_returning_agent_forgets_connections_that_ended_or_were_replaced_while
         pair.standby.in_lb("conntrack").args(filter).run().await
     };
     let (ended, reused) = (9001, 9002);
-    let old = [open(ended).await?, open(reused).await?];
+    let first = async |port| wait_for("a connection", async || open(port).await).await;
+    let old = [first(ended).await, first(reused).await];
     for port in [ended, reused] {
         wait_for("a replica", async || replica(port).await?.find("ESTABLISHED").context("there is none"))
             .await;

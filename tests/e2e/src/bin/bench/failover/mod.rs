@@ -109,7 +109,7 @@ async fn series(
         try_join_all(probes.iter().map(|probe| probe.answers_since(cut, 25))).await?;
         let gap = probes.into_iter().map(|probe| probe.longest_gap()).max().unwrap_or_default();
         let survival = crowd.roll_call().await;
-        eprintln!("{who}, {} VIPs, failover {round}: a gap of {gap:.0?}; {survival}", vips.len());
+        eprintln!("{who}, {} VIPs, failover {round}: a gap of {gap:.2?}; {survival}", vips.len());
 
         // No election is over so soon. The round is repeated, and any lost connections still count.
         if gap < ADVERT_INTERVAL * 3 / 2 {
