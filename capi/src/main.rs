@@ -22,7 +22,8 @@ struct Program {
     manager: Flags,
 }
 
-#[tokio::main]
+// The provider mostly waits for Proxmox. More threads would only spread its heap over more of glibc's arenas.
+#[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let Program { tool, mut settings, manager } = Program::parse();
     let outcome = match tool {
