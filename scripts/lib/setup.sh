@@ -159,9 +159,14 @@ need_packaging() {
   need_kubernetes helm
 }
 
-# Programs that were built elsewhere can be packed without Rust, which their third-party notices need.
-notices_of_prebuilt() {
+# third_party_notices [PREBUILT]: programs that were built elsewhere can be packed without Rust, which the notices need.
+third_party_notices() {
   local text
+  if [[ -z ${1:-} ]]; then
+    need_packages python3=python3 >&2
+    "$ROOT/scripts/lib/third-party-notices"
+    return
+  fi
   if have cargo && have python3 && text=$("$ROOT/scripts/lib/third-party-notices"); then
     printf '%s\n' "$text"
     return
