@@ -35,6 +35,15 @@ const ABSENT_ROUNDS: u64 = 4 * HEARD_ROUNDS;
 /// Ample for two masters that have just met to part.
 const CONTEST_ROUNDS: u64 = 2 * HEARD_ROUNDS;
 
+/// What the heartbeats of one round have changed.
+#[derive(Default)]
+struct News {
+    /// A peer is back after an absence.
+    returned: bool,
+    /// A peer names other witnesses than before.
+    witnesses: bool,
+}
+
 pub struct Watch {
     kernel: Kernel,
     group: Group,
@@ -52,8 +61,6 @@ pub struct Watch {
     round: u64,
     /// Each peer's last heartbeat, and its round.
     peers: BTreeMap<usize, (Heartbeat, u64)>,
-    /// Whether a peer has named other witnesses since they were last gathered.
-    witnesses_offered: bool,
     /// What keepalived's files say.
     told: Decision,
     /// Whether an earlier run had entered the election. That stands until the store has been judged.
@@ -95,7 +102,6 @@ impl Watch {
             receiver: Receiver::default(),
             round: 0,
             peers: BTreeMap::new(),
-            witnesses_offered: false,
             was_eligible: !told.hold,
             me: Standing::default(),
             rivalled: false,
@@ -144,17 +150,17 @@ impl Watch {
 
     fn step(&mut self) -> Result<View, Error> {
         self.round += 1;
-        let returned = self.listen();
+        let news = self.listen();
         let peers = self.heard();
         let mut faults = Vec::new();
         let before = self.me;
-        self.me = self.examine(!peers.is_empty(), &mut faults)?;
+        self.me = self.examine(!peers.is_empty(), &news, &mut faults)?;
         self.copy(&peers);
 
         // Switches may have learnt the shared addresses from a rival, or from a peer that was cut off.
         let rivalled = self.me.active && peers.iter().any(|peer| peer.standing.active);
         let was_rivalled = std::mem::replace(&mut self.rivalled, rivalled);
-        if self.me.active && (!before.active || returned || (was_rivalled && !rivalled)) {
+        if self.me.active && (!before.active || news.returned || (was_rivalled && !rivalled)) {
             self.kernel.announce();
         }
 
@@ -169,8 +175,7 @@ impl Watch {
         Ok(self.view(&peers, faults))
     }
 
-    /// Returns whether a peer is back after an absence.
-    fn listen(&mut self) -> bool {
+    fn listen(&mut self) -> News {
         let Self { group, round, .. } = self;
         let member = |name: &str| {
             group
@@ -179,18 +184,18 @@ impl Watch {
                 .position(|member| member.name.as_str() == name)
                 .filter(|index| *index != group.index())
         };
-        let mut returned = false;
+        let mut news = News::default();
         for link in &mut self.links {
             for (index, heartbeat) in link.listen(*round, &self.seal, member) {
                 let before = self.peers.get(&index);
-                returned |= before.is_none_or(|(_, last)| *round - last > ABSENT_ROUNDS);
-                self.witnesses_offered |= before.is_none_or(|(old, _)| {
+                news.returned |= before.is_none_or(|(_, last)| *round - last > ABSENT_ROUNDS);
+                news.witnesses |= before.is_none_or(|(old, _)| {
                     old.witnesses != heartbeat.witnesses || old.inside_witnesses != heartbeat.inside_witnesses
                 });
                 self.peers.insert(index, (heartbeat, *round));
             }
         }
-        returned
+        news
     }
 
     fn link(&self, name: &str) -> Option<&Link> {
@@ -209,11 +214,11 @@ impl Watch {
     }
 
     /// Looks at this agent's own health.
-    fn examine(&mut self, has_peers: bool, faults: &mut Vec<String>) -> Result<Standing, Error> {
+    fn examine(&mut self, has_peers: bool, news: &News, faults: &mut Vec<String>) -> Result<Standing, Error> {
         let sides = self.kernel.layout.sides().count();
         // A new agent has met nobody yet, and would blame its own network for the silence of a peer.
         let needed = self.links.iter().take(sides).any(Link::lacks_witnesses);
-        if std::mem::take(&mut self.witnesses_offered) || needed || self.round % NEIGHBOUR_PERIOD == 1 {
+        if news.witnesses || needed || self.round % NEIGHBOUR_PERIOD == 1 {
             faults.extend(self.meet_witnesses().cannot("list neighbours").err().map(|error| error.report()));
         }
         let mut me = Standing { priority: self.told.priority, ..Standing::default() };
