@@ -173,7 +173,7 @@ impl TryFrom<v1::Listener> for Listener {
     }
 }
 
-/// Targets that differ only by a zone are merged, since a store may hold them and must not be refused.
+/// Of targets whose addresses differ only by a zone one is kept, since a store may hold them and must not be refused.
 fn without_zones(mut targets: Vec<Target>) -> Vec<Target> {
     let is_plain = |address: &SocketAddr| without_zone(*address) == *address;
     if targets.iter().all(|target| is_plain(&target.address)) {
@@ -323,7 +323,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn targets_lose_their_zones_and_are_merged_if_nothing_else_differs() {
+    fn targets_lose_their_zones_and_those_left_with_one_address_are_merged() {
         let target = |address: &str| v1::Target { address: address.into(), weight: 1, name: String::new() };
         let sent = ["[2001:db8::1%2]:80", "[2001:db8::1]:80", "[2001:db8::2%2]:80", "[2001:db8::2%3]:80"];
         let listener = v1::Listener {
