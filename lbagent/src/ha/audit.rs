@@ -5,13 +5,14 @@
 //! standby lists its replicas first, and then asks the active agent which of them it does not have.
 
 use std::collections::HashSet;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::{Error, Ha, Role};
 
 /// Catches what no sign reveals, such as a datagram that a switch has lost.
 const PERIOD: Duration = Duration::from_mins(5);
-const RETRY_PAUSE: Duration = Duration::from_secs(10);
+/// After a failure, or a rescue: the replica that was put back may have been a stale one.
+const SOON: Duration = Duration::from_secs(15);
 /// Keeps a question well inside the limit on messages.
 const AT_ONCE: usize = 1 << 20;
 
@@ -29,17 +30,16 @@ impl Ha {
         &self,
         ask: impl Fn(String, Vec<u64>) -> F,
     ) {
-        let (mut pause, mut done) = (PERIOD, 0);
-        loop {
-            self.wait(pause, |view| view.authority.is_some() && view.unaudited > Some(done)).await;
+        let (mut due, mut done) = (Instant::now() + PERIOD, 0);
+        // The loop has ended if nothing more can change.
+        while self.views.has_changed().is_ok() {
+            let missed =
+                self.wait(SOON, |view| view.authority.is_some() && view.unaudited > Some(done)).await;
             let view = self.views.borrow().clone();
-            let Some(peer) = view.authority else {
-                // The loop has ended if nothing more can change.
-                match self.views.has_changed() {
-                    Ok(_) => continue,
-                    Err(_) => return,
-                }
-            };
+            let Some(peer) = view.authority else { continue };
+            if !(self.kernel.take_rescued() || missed.is_some() || Instant::now() >= due) {
+                continue;
+            }
             let removed = self.audit(&peer, &ask).await;
             match &removed {
                 Ok(0) => {}
@@ -48,7 +48,7 @@ impl Ha {
             }
             // After a failure too: a standby with some stale replicas is far better than none.
             done = view.unaudited.unwrap_or(done);
-            pause = if removed.is_ok() { PERIOD } else { RETRY_PAUSE };
+            due = Instant::now() + if removed.is_ok() { PERIOD } else { Duration::ZERO };
             if let Ok(mut finding) = self.wishes.audit.lock() {
                 let removed = removed.is_ok_and(|count| count > 0) || finding.is_some_and(|old| old.removed);
                 *finding = Some(Finding { round: done, removed });

@@ -151,6 +151,9 @@ General {{
         Type RR
         Priority 10
     }}
+    # In a longer batch, a connection's end and the start of the next on its ports merge into one update,
+    # which leaves the standby with the old backend.
+    EventIterationLimit 1
     HashSize 65536
     HashLimit 4194304
     LockFile {lock}

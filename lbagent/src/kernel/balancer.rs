@@ -13,7 +13,7 @@ use pontoon_proto::Protocol;
 
 use super::drains::Drains;
 use super::error::{Context, Error};
-use super::netlink::conntrack::Flow;
+use super::netlink::conntrack::{Casualty, Flow};
 use super::netlink::ipvs::Step;
 use super::plan::{self, Installed};
 use super::{BackendState, Changes, Refusals, ServerKey, ServerState, Sockets, VirtualServer};
@@ -92,6 +92,14 @@ impl Balancer {
 
     pub fn has_vip(&self, vip: IpAddr) -> bool {
         self.vips.contains_key(&vip) || self.own_addresses.contains(&vip)
+    }
+
+    /// IPVS is right to end a connection whose backend is gone. It also ends one of its own to a draining backend
+    /// when the client starts anew from the same port.
+    pub fn should_keep(&self, casualty: &Casualty) -> bool {
+        let weight =
+            self.installed.get(&casualty.server).and_then(|server| server.backends.get(&casualty.backend));
+        weight.is_some_and(|weight| casualty.replica || *weight != Some(0))
     }
 
     pub fn take_fresh_vips(&mut self) -> Vec<IpAddr> {

@@ -4,6 +4,7 @@
 //! Kernel ──jobs──► worker ─► adopt, network   interfaces, addresses, sysctls, rules: once, then on repair
 //!                         ─► balancer         observe ─► plan ─► IPVS, set elements, routes
 //!                         ─► announce         gratuitous ARP and neighbour advertisements
+//! rescue ──jobs──► worker ─► balancer         in a group: conntrack entries that IPVS should have spared
 //! ```
 //!
 //! All of it stays in the kernel when the agent exits, and is taken over as it is by the next.
@@ -22,6 +23,7 @@ mod network;
 pub(crate) mod notes;
 mod plan;
 mod requirements;
+mod rescue;
 mod ruleset;
 mod sysctl;
 mod table;
@@ -32,6 +34,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 
 use pontoon_proto::Family;
@@ -42,7 +45,7 @@ pub(crate) use self::error::Context;
 pub use self::error::Error;
 use self::layout::Layout;
 use self::namespace::Namespace;
-use self::netlink::conntrack::{Conntrack, Removal, Translation};
+use self::netlink::conntrack::{Casualties, Conntrack, Removal, Translation};
 use self::netlink::ipvs::Ipvs;
 use self::netlink::nftables::Nftables;
 use self::netlink::route::Routing;
@@ -56,9 +59,10 @@ type SocketRequest = (Family, oneshot::Sender<io::Result<TcpSocket>>);
 /// A handle to the namespace. Dropping the last one stops the repairs, and no traffic.
 #[derive(Clone)]
 pub struct Kernel {
-    jobs: mpsc::Sender<Job>,
+    jobs: Arc<mpsc::Sender<Job>>,
     /// Served by a thread of their own, so that a large change delays no health check.
     socket_requests: mpsc::Sender<SocketRequest>,
+    rescued: Arc<AtomicBool>,
     pub(crate) namespace: Namespace,
     pub(crate) layout: Arc<Layout>,
     /// The addresses that the container had outside the namespace at the start.
@@ -92,7 +96,19 @@ impl Kernel {
             }
         })?;
         let container = container_addresses().cannot("list the container's addresses")?.into();
-        Ok(Self { jobs, socket_requests, namespace, layout, container })
+        let kernel = Self {
+            jobs: Arc::new(jobs),
+            socket_requests,
+            rescued: Arc::default(),
+            namespace,
+            layout,
+            container,
+        };
+        if kernel.layout.group.is_some() {
+            let casualties = kernel.ask(|_| Casualties::open().cannot("listen to conntrack")).await?;
+            rescue::start(&kernel, casualties)?;
+        }
+        Ok(kernel)
     }
 
     /// Returns when the kernel serves the changes. After an error they are kept, and tried again.
@@ -130,6 +146,11 @@ impl Kernel {
     /// Every connection that is translated here, or would be after a failover.
     pub(crate) async fn translations(&self) -> Result<Vec<Translation>, Error> {
         self.ask(|worker| worker.sockets.conntrack.translations().cannot("list connections")).await
+    }
+
+    /// Whether a conntrack entry has been put back since the last call.
+    pub(crate) fn take_rescued(&self) -> bool {
+        self.rescued.swap(false, Ordering::Relaxed)
     }
 
     /// Returns how many there still were.

@@ -16,6 +16,7 @@ use super::error::{Context, Error};
 use super::firewall::Firewall;
 use super::layout::Layout;
 use super::namespace::Namespace;
+use super::netlink::conntrack::Casualty;
 use super::netlink::route::Routing;
 use super::notes::Note;
 use super::{Changes, Refusals, ServerKey, ServerState, Sockets, network};
@@ -151,6 +152,18 @@ impl Worker {
 
     pub fn observe(&mut self, keys: Vec<ServerKey>) -> Result<BTreeMap<ServerKey, ServerState>, Error> {
         self.balancer.observe(keys, &mut self.sockets, SystemTime::now())
+    }
+
+    /// Returns whether the connection was worth it.
+    pub fn rescue(&mut self, casualty: &Casualty) -> Result<bool, Error> {
+        let wanted = self.balancer.should_keep(casualty);
+        if wanted {
+            self.sockets
+                .conntrack
+                .revive(casualty)
+                .cannot(format!("restore a connection to {}", casualty.server))?;
+        }
+        Ok(wanted)
     }
 
     pub fn repair(&mut self) -> Result<(), Error> {

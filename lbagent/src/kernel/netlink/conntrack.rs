@@ -1,6 +1,8 @@
 //! Balanced connections as conntrack sees them. It knows two things that IPVS does not: which connections are
 //! half closed but still in use, and those inherited from another agent, which never pass through IPVS.
 
+mod casualties;
+
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
@@ -8,6 +10,7 @@ use netlink_sys::protocols::NETLINK_NETFILTER;
 use pontoon_proto::Protocol;
 use ring::digest;
 
+pub use self::casualties::{Casualties, Casualty};
 use super::message::{address, protocol};
 use super::{Attributes, Message, Socket};
 use crate::kernel::ServerKey;
@@ -17,7 +20,9 @@ const DELETE: u16 = 0x102;
 
 const ORIGINAL: u16 = 1;
 const REPLY: u16 = 2;
+const STATUS: u16 = 3;
 const PROTOINFO: u16 = 4;
+const TIMEOUT: u16 = 7;
 const TUPLE_IP: u16 = 1;
 const TUPLE_PROTO: u16 = 2;
 const PROTO_NUMBER: u16 = 1;
@@ -148,33 +153,33 @@ impl<'a> Connection<'a> {
     }
 }
 
+/// Appends the attributes of a tuple.
+fn tuple(message: Message, protocol: u8, from: SocketAddr, to: SocketAddr) -> Message {
+    let ip = usize::from(from.is_ipv6());
+    message
+        .nest(TUPLE_IP, |ips| ips.with_address(SOURCE[ip], from.ip()).with_address(DESTINATION[ip], to.ip()))
+        .nest(TUPLE_PROTO, |ports| {
+            ports
+                .with(PROTO_NUMBER, [protocol])
+                .with(SOURCE[2], from.port().to_be_bytes())
+                .with(DESTINATION[2], to.port().to_be_bytes())
+        })
+}
+
 #[cfg(test)]
 mod fuzz {
     use pontoon_fuzz::Fuzz;
 
-    use super::super::message::{family, octets};
+    use super::super::message::family;
     use super::*;
 
     /// An entry of the table, from the ends of its original tuple and then of its reply.
     fn entry(number: u8, ends: [SocketAddr; 4], state: u8) -> Vec<u8> {
-        let tuple = |message: Message, kind, from: SocketAddr, to: SocketAddr| {
-            let ip = usize::from(from.is_ipv6());
-            message.nest(kind, |tuple| {
-                tuple
-                    .nest(TUPLE_IP, |ips| {
-                        ips.with(SOURCE[ip], octets(from.ip())).with(DESTINATION[ip], octets(to.ip()))
-                    })
-                    .nest(TUPLE_PROTO, |ports| {
-                        let ports = ports.with(PROTO_NUMBER, [number]);
-                        ports
-                            .with(SOURCE[2], from.port().to_be_bytes())
-                            .with(DESTINATION[2], to.port().to_be_bytes())
-                    })
-            })
-        };
-        let message = Message::new(GET, 0, &[family(ends[0].ip()), 0, 0, 0]);
-        let message = tuple(tuple(message, ORIGINAL, ends[0], ends[1]), REPLY, ends[2], ends[3]);
-        message
+        Message::new(GET, 0, &[family(ends[0].ip()), 0, 0, 0])
+            .nest(ORIGINAL, |original| tuple(original, number, ends[0], ends[1]))
+            .nest(REPLY, |reply| tuple(reply, number, ends[2], ends[3]))
+            .with(STATUS, 0x2e_u32.to_be_bytes())
+            .with(TIMEOUT, 60_u32.to_be_bytes())
             .nest(PROTOINFO, |info| info.nest(PROTOINFO_TCP, |tcp| tcp.with(STATE, [state])))
             .body()
             .to_vec()
@@ -193,6 +198,12 @@ mod fuzz {
             assert_eq!(flow.is_some(), front != backend);
             assert_eq!(translation.is_some(), front != backend || client != seen);
             assert!(connection.flow(|_, _| false).is_none());
+            if let Some(casualty) = connection.casualty() {
+                assert_eq!(
+                    Some((casualty.server, casualty.backend)),
+                    flow.map(|flow| (flow.server, flow.backend))
+                );
+            }
 
             // Agents compare fingerprints, so nothing but the tuples may count.
             let plain = entry(connection.number, [client, front, backend, seen], 0);

@@ -11,6 +11,7 @@ mod pair;
 mod pair_connections;
 mod pair_election;
 mod pair_management;
+mod pair_replicas;
 mod pair_strangers;
 
 /// Limits the labs beside the shared one. A guest that lacks CPU time misses its own adverts.

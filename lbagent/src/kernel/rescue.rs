@@ -1,0 +1,34 @@
+//! Puts back conntrack entries that IPVS deletes by mistake.
+//!
+//! Whenever IPVS forgets a connection, it deletes the conntrack entry that has the same ports. In a group that can
+//! be a live one: a client has reused a port, and IPVS's copy of the old connection expires or is replaced after
+//! conntrackd has brought the new one. Or the connection has moved to a peer, and IPVS hears no more of it.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, mpsc};
+
+use super::Kernel;
+use super::error::{Context, Error};
+use super::netlink::conntrack::Casualties;
+
+/// Listens until the last handle is gone. The worker does the rest, so that no backend leaves meanwhile.
+pub fn start(kernel: &Kernel, mut casualties: Casualties) -> Result<(), Error> {
+    let (jobs, rescued) = (Arc::downgrade(&kernel.jobs), Arc::clone(&kernel.rescued));
+    kernel.namespace.spawn("rescue", move || {
+        while let (next, Some(jobs)) = (casualties.next(), jobs.upgrade()) {
+            let casualty = match next.cannot("follow conntrack's deletions") {
+                Ok(Some(casualty)) => casualty,
+                Ok(None) => continue,
+                Err(error) => return tracing::error!("{}", error.report()),
+            };
+            // One at a time, so that a backlog stays in the socket's bounded buffer.
+            let (done, outcome) = mpsc::sync_channel(1);
+            let _ = jobs.send(Box::new(move |worker| drop(done.send(worker.rescue(&casualty)))));
+            match outcome.recv() {
+                Ok(Ok(true)) => rescued.store(true, Ordering::Relaxed),
+                Ok(Ok(false)) | Err(_) => {}
+                Ok(Err(error)) => tracing::warn!("{}", error.report()),
+            }
+        }
+    })
+}

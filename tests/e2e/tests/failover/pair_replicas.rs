@@ -1,0 +1,150 @@
+//! Replicas that a standby could lose or keep by mistake, mostly because a client has used their ports twice.
+
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result, ensure};
+use futures::future::join_all;
+use pontoon_e2e::failover::WEB;
+use pontoon_e2e::wait_for;
+use pontoon_lab::{Agent, Answer, Connection, Host, Signal, plan};
+
+use crate::pair::Pair;
+
+/// Closed with a reset, so that its port is free at once.
+async fn open(host: &Host, from: SocketAddr) -> Result<Connection> {
+    let vip = if from.is_ipv4() { WEB.v4() } else { WEB.v6() };
+    let connection = Connection::over(host.connect_from(from, (vip, 80)).await?).await?;
+    connection.stream().set_zero_linger()?;
+    Ok(connection)
+}
+
+/// Until its first answer a connection has not been copied, so a stalled guest's failover may reset it.
+async fn first(host: &Host, from: impl Into<SocketAddr> + Copy) -> Connection {
+    wait_for("a connection", async || open(host, from.into()).await).await
+}
+
+/// Replaces a connection by one from the same port to the other node.
+async fn succeed(host: &Host, old: Connection) -> Result<Connection> {
+    let (from, to, node) = (old.stream().local_addr()?, old.stream().peer_addr()?, old.answer.node.clone());
+    drop(old);
+    let successor = wait_for("the same port to lead to the other node", async || {
+        // Another connection moves the scheduler on, in case two in a row get the same node.
+        if fastrand::bool() {
+            host.get(to).await?;
+        }
+        // IPVS would keep a closed connection's backend for its port, were it not for `conn_reuse_mode`.
+        let connection = open(host, from).await?;
+        ensure!(connection.answer.node != node);
+        Ok(connection)
+    });
+    Ok(successor.await)
+}
+
+/// The backends of IPVS's entries for a client.
+async fn balanced(agent: &Agent, client: SocketAddr) -> Result<Vec<String>> {
+    let table = agent.in_lb("ipvsadm").args(["--list", "--connection", "--numeric"]).run().await?;
+    let entries = table.lines().filter(|line| line.contains(&format!(" {client} ")));
+    Ok(entries.filter_map(|line| line.split_whitespace().last()).map(String::from).collect())
+}
+
+async fn replica(agent: &Agent, port: u16) -> Result<String> {
+    let table = agent.in_lb("conntrack").args(["--dump"]).run().await?;
+    Ok(table.lines().filter(|line| line.contains(&format!(" sport={port} dport=80 "))).collect())
+}
+
+async fn copied(agent: &Agent, port: u16) {
+    let look = async || replica(agent, port).await?.find("ESTABLISHED").context("there is none");
+    wait_for(&format!("a replica of the connection from port {port}"), look).await;
+}
+
+/// Two things could go wrong. A conntrackd that lags could report the successor as a change to the old connection.
+/// And when the standby's IPVS drops the old one, it deletes conntrack's entry for those ports: the successor's.
+#[tokio::test]
+async fn a_connection_that_reuses_a_port_keeps_its_replica() -> Result<()> {
+    let pair = Pair::take().await?;
+    pair.serves().await;
+    // Its next complete copy would cover up the loss.
+    pair.active.kill().await?;
+    let node = pair.lab.node(1);
+    let hosts = [pair.lab.client(), node.host()];
+    let sources = hosts.into_iter().flat_map(|host| [(host, host.address()), (host, host.address6())]);
+    let mut successors = Vec::new();
+    for ((host, address), port) in sources.zip(9011..) {
+        let old = first(host, (address, port)).await;
+        copied(&pair.standby, port).await;
+        pair.active.signal("conntrackd", Signal::SIGSTOP).await?;
+        let successor = succeed(host, old).await;
+        pair.active.signal("conntrackd", Signal::SIGCONT).await?;
+        successors.push(successor?);
+    }
+
+    for successor in &successors {
+        let from = successor.stream().local_addr()?;
+        wait_for("the standby's IPVS to know the successor alone", async || {
+            let (known, real) = (balanced(&pair.standby, from).await?, balanced(&pair.active, from).await?);
+            ensure!(known.len() == 1 && known == real, "it has {known:?} for {real:?}");
+            Ok(())
+        })
+        .await;
+        copied(&pair.standby, from.port()).await;
+    }
+    pair.active.reset().await?;
+    pair.group.taken_over_by(&pair.standby).await?;
+    for successor in &mut successors {
+        let from = successor.stream().local_addr()?;
+        successor.hear().await.with_context(|| format!("the connection from {from} was lost"))?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_udp_flow_keeps_its_replica_when_ipvs_forgets_it() -> Result<()> {
+    let pair = Pair::take().await?;
+    pair.serves().await;
+    pair.active.kill().await?;
+    let (from, vip) = (SocketAddr::new(plan::CLIENT.v4(), 9021), SocketAddr::new(WEB.v4(), 80));
+    let socket = pair.lab.client().udp_socket(from)?;
+    let flow = async || Answer::by_datagram(&socket, vip).await;
+    let before = wait_for("a UDP flow", flow).await;
+    let known_to_ipvs = async |expected: bool| {
+        ensure!(balanced(&pair.standby, from).await?.is_empty() != expected, "not yet");
+        Ok(())
+    };
+    wait_for("the standby's IPVS to hear of the flow", async || known_to_ipvs(true).await).await;
+
+    // Stands in for the minute after which an agent that has stepped back forgets a flow.
+    pair.standby.in_lb("ipvsadm").args(["--delete-service", "--udp-service", &vip.to_string()]).run().await?;
+    wait_for("its IPVS to forget the flow", async || known_to_ipvs(false).await).await;
+    let look = async || replica(&pair.standby, from.port()).await?.find("udp").context("there is none");
+    wait_for("the flow's replica", look).await;
+    pair.active.reset().await?;
+    pair.group.taken_over_by(&pair.standby).await?;
+    assert_eq!(wait_for("the UDP flow", flow).await, before);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_returning_agent_forgets_connections_that_ended_or_were_replaced_while_it_was_away() -> Result<()> {
+    let pair = Pair::take().await?;
+    let (client, ports) = (pair.lab.client(), [9001, 9002]);
+    let [ended, reused] = ports.map(|port| first(client, (plan::CLIENT.v4(), port)));
+    let (ended, reused) = (ended.await, reused.await);
+    join_all(ports.map(|port| copied(&pair.standby, port))).await;
+
+    pair.lab.cut(pair.standby.name()).await?;
+    drop(ended);
+    let mut successor = succeed(client, reused).await?;
+    pair.misses_its_peer(&pair.active).await;
+    pair.lab.heal(pair.standby.name()).await?;
+
+    wait_for("the stale replica to go", async || {
+        let found = replica(&pair.standby, ports[0]).await?;
+        ensure!(found.is_empty(), "{found}");
+        Ok(())
+    })
+    .await;
+    pair.unchanged().await?;
+    pair.active.reset().await?;
+    pair.group.taken_over_by(&pair.standby).await?;
+    successor.ping().await.context("the successor was lost")
+}
