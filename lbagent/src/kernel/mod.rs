@@ -148,7 +148,7 @@ impl Kernel {
         self.ask(|worker| worker.sockets.conntrack.translations().cannot("list connections")).await
     }
 
-    /// Whether a conntrack entry has been put back since the last call.
+    /// Whether a TCP connection's entry has been put back since the last call.
     pub(crate) fn take_rescued(&self) -> bool {
         self.rescued.swap(false, Ordering::Relaxed)
     }

@@ -23,6 +23,7 @@ const REPLY: u16 = 2;
 const STATUS: u16 = 3;
 const PROTOINFO: u16 = 4;
 const TIMEOUT: u16 = 7;
+const ID: u16 = 12;
 const TUPLE_IP: u16 = 1;
 const TUPLE_PROTO: u16 = 2;
 const PROTO_NUMBER: u16 = 1;
@@ -143,7 +144,10 @@ impl<'a> Connection<'a> {
             digest.update(&end.port().to_be_bytes());
         }
         let fingerprint = u64::from_be_bytes(*digest.finish().as_ref().first_chunk()?);
-        Some(Translation { fingerprint, removal: self.removal() })
+        // An audit takes long, so a later connection may have these ports by the time of the removal.
+        let Removal(by_ports) = self.removal();
+        let removal = self.attributes.get(ID).into_iter().fold(by_ports, |removal, id| removal.with(ID, id));
+        Some(Translation { fingerprint, removal: Removal(removal) })
     }
 
     fn removal(&self) -> Removal {

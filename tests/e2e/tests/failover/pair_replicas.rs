@@ -106,6 +106,9 @@ async fn a_udp_flow_keeps_its_replica_when_ipvs_forgets_it() -> Result<()> {
     let socket = pair.lab.client().udp_socket(from)?;
     let flow = async || Answer::by_datagram(&socket, vip).await;
     let before = wait_for("a UDP flow", flow).await;
+    let assured =
+        async || replica(&pair.standby, from.port()).await?.find("ASSURED").context("there is none");
+    wait_for("the replica of a lasting flow", async || flow().await.and(assured().await)).await;
     let known_to_ipvs = async |expected: bool| {
         ensure!(balanced(&pair.standby, from).await?.is_empty() != expected, "not yet");
         Ok(())
@@ -115,8 +118,7 @@ async fn a_udp_flow_keeps_its_replica_when_ipvs_forgets_it() -> Result<()> {
     // Stands in for the minute after which an agent that has stepped back forgets a flow.
     pair.standby.in_lb("ipvsadm").args(["--delete-service", "--udp-service", &vip.to_string()]).run().await?;
     wait_for("its IPVS to forget the flow", async || known_to_ipvs(false).await).await;
-    let look = async || replica(&pair.standby, from.port()).await?.find("udp").context("there is none");
-    wait_for("the flow's replica", look).await;
+    wait_for("the flow's replica", assured).await;
     pair.active.reset().await?;
     pair.group.taken_over_by(&pair.standby).await?;
     assert_eq!(wait_for("the UDP flow", flow).await, before);

@@ -29,6 +29,7 @@ const NAT_FIRST_PORT: u16 = 1;
 
 /// Seen a reply, assured and confirmed. The kernel sets the others itself.
 const PROGRESS_BITS: u32 = 0b1110;
+const ASSURED_BIT: u32 = 1 << 2;
 const DESTINATION_NAT_BIT: u32 = 1 << 5;
 const ESTABLISHED: u8 = 3;
 /// Room for some 10,000 deletions at once.
@@ -68,9 +69,13 @@ impl Casualties {
 }
 
 /// Every connection ends in a deletion, so the kernel does the sifting. This socket filter passes one that no
-/// process asked for, of an entry with time left that is either established TCP or has no state at all.
+/// process asked for, of an assured entry with time left, which is either established TCP or has no state at all.
+/// An entry that is not assured may have been evicted from a full table.
 fn untimely_deletions() -> Vec<SockFilter> {
-    use libc::{BPF_ABS, BPF_B, BPF_IMM, BPF_IND, BPF_JEQ, BPF_JMP, BPF_LD, BPF_LDX, BPF_MISC, BPF_RET};
+    use libc::{
+        BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_IMM, BPF_IND, BPF_JEQ, BPF_JMP, BPF_LD, BPF_LDX, BPF_MISC,
+        BPF_RET, BPF_W,
+    };
     const SENDER: u32 = 12;
     const FIRST_ATTRIBUTE: u32 = 20;
     const TAX: u32 = 0;
@@ -84,6 +89,7 @@ fn untimely_deletions() -> Vec<SockFilter> {
         let search = step(BPF_LD | BPF_ABS, (libc::SKF_AD_OFF + search) as u32);
         vec![step(BPF_LDX | BPF_IMM, kind.into()), search, jump(0, 1, 0), step(BPF_RET, if_absent)]
     };
+    let value = |size| vec![step(BPF_MISC | TAX, 0), step(BPF_LD | size | BPF_IND, 4)];
     let top = || vec![step(BPF_LD | BPF_IMM, FIRST_ATTRIBUTE)];
     let parts = [
         vec![step(BPF_LD | BPF_ABS, SENDER)],
@@ -91,10 +97,15 @@ fn untimely_deletions() -> Vec<SockFilter> {
         top(),
         find(libc::SKF_AD_NLATTR, TIMEOUT, DROP),
         top(),
+        find(libc::SKF_AD_NLATTR, STATUS, DROP),
+        value(BPF_W),
+        vec![step(BPF_ALU | BPF_AND, ASSURED_BIT)],
+        require(ASSURED_BIT),
+        top(),
         find(libc::SKF_AD_NLATTR, PROTOINFO, PASS),
         find(libc::SKF_AD_NLATTR_NEST, PROTOINFO_TCP, DROP),
         find(libc::SKF_AD_NLATTR_NEST, STATE, DROP),
-        vec![step(BPF_MISC | TAX, 0), step(BPF_LD | BPF_B | BPF_IND, 4)],
+        value(BPF_B),
         require(ESTABLISHED.into()),
         vec![step(BPF_RET, PASS)],
     ];
