@@ -202,3 +202,44 @@ async fn write(events: &Api<Event>, event: &Event) -> kube::Result<()> {
         outcome => outcome.map(drop),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+
+    use k8s_openapi::api::core::v1::Node;
+    use kube::client::Body;
+
+    use super::*;
+
+    /// Reports on so many objects, and waits until `awaited` Events are written.
+    async fn time_to_write(reported: usize, awaited: usize, busy: bool) -> Duration {
+        let (counter, mut written) = watch::channel(0);
+        let echo = tower::service_fn(move |request: http::Request<Body>| {
+            counter.send_modify(|count| *count += 1);
+            std::future::ready(Ok::<_, Infallible>(http::Response::new(request.into_body())))
+        });
+        let recorder = Recorder::new(Client::new(echo, "default"), "test");
+        let (_work, began) = (busy.then(|| recorder.give_way()), Instant::now());
+        for number in 0..reported {
+            let metadata = ObjectMeta { name: Some(format!("node{number}")), ..ObjectMeta::default() };
+            recorder.normal(&Node { metadata, ..Node::default() }, "Synced", "done");
+        }
+        let done = timeout(Duration::from_mins(1), written.wait_for(|count| *count >= awaited));
+        done.await.expect("the Events are held back").unwrap();
+        began.elapsed()
+    }
+
+    #[tokio::test]
+    async fn events_trickle_while_there_is_work() {
+        assert!(time_to_write(3, 3, true).await >= 3 * LONGEST_YIELD);
+    }
+
+    /// At a trickle, either would take minutes.
+    #[tokio::test]
+    async fn events_flow_when_there_is_no_work_or_the_queue_fills_up() {
+        for (reported, busy) in [(1500, false), (QUEUE_LENGTH / 2 + 1501, true)] {
+            assert!(time_to_write(reported, 1500, busy).await < 1500 * LONGEST_YIELD);
+        }
+    }
+}
