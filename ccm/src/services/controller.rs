@@ -21,6 +21,7 @@ use super::{
     observed::{Intent, Observed},
     plan,
     reconcile::{Memory, Outcome, Reconciler},
+    rivals::{Contenders, are_rivals},
     watch::{Change, Changes},
 };
 
@@ -37,6 +38,7 @@ pub(super) struct Controller {
     metrics: Metrics,
     services: HashMap<Name, Tracked>,
     arrivals: u64,
+    contenders: Contenders,
     queue: VecDeque<Name>,
     timers: DelayQueue<Name>,
     running: JoinSet<(Name, Memory, Outcome)>,
@@ -74,6 +76,7 @@ impl Controller {
             metrics,
             services: HashMap::new(),
             arrivals: 0,
+            contenders: Contenders::default(),
             queue: VecDeque::new(),
             timers: DelayQueue::new(),
             running: JoinSet::new(),
@@ -143,6 +146,9 @@ impl Controller {
             return;
         }
         let tracked = self.services.entry(name.clone()).or_default();
+        if let Some(spec) = new_spec(tracked) {
+            self.contenders.withdraw(tracked.arrival, spec);
+        }
         if tracked.service.as_ref().map(|old| &old.uid) != service.as_ref().map(|new| &new.uid) {
             self.arrivals += 1;
             (tracked.arrival, tracked.failures) = (self.arrivals, 0);
@@ -153,6 +159,9 @@ impl Controller {
             }
         }
         tracked.service = service.map(Arc::new);
+        if let Some(spec) = new_spec(tracked) {
+            self.contenders.enter(&name, tracked.arrival, spec);
+        }
         self.schedule(&name);
     }
 
@@ -193,14 +202,9 @@ impl Controller {
     /// Of two new Services that contend, the older wins however their reconciles overlap, unless it is stuck.
     fn has_older_rival(&self, tracked: &Tracked) -> bool {
         let Some(spec) = new_spec(tracked) else { return false };
-        let may_contend =
-            spec.sharing_key.is_some() || spec.addresses.iter().any(|wish| wish.requested().is_some());
-        let goes_first = |other: &Tracked| {
-            other.arrival < tracked.arrival
-                && other.failures == 0
-                && new_spec(other).is_some_and(|other| plan::are_rivals(spec, other))
-        };
-        may_contend && self.services.values().any(goes_first)
+        let mut older =
+            self.contenders.ahead_of(tracked.arrival, spec).filter_map(|name| self.services.get(name));
+        older.any(|other| other.failures == 0 && new_spec(other).is_some_and(|other| are_rivals(spec, other)))
     }
 
     fn finish(&mut self, name: Name, memory: Memory, outcome: Outcome) {

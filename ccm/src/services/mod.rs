@@ -13,6 +13,7 @@ mod metrics;
 mod observed;
 mod plan;
 mod reconcile;
+mod rivals;
 mod translate;
 mod watch;
 

@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 use k8s_openapi::{api::core::v1::LoadBalancerIngress, apimachinery::pkg::apis::meta::v1::Time};
 use pontoon_proto::{
-    Entry, Family, Reason, Refusal, Spec, Wish,
+    Entry, Family, Reason, Refusal, Wish,
     client::{Report, Unreachable},
 };
 use serde_json::{Value, json};
@@ -46,17 +46,6 @@ pub(super) fn is_new(service: &Observed) -> bool {
     let unanswered = |reason: &str| [PENDING, UNREACHABLE].contains(&reason);
     service.ingress.is_empty()
         && service.condition.as_ref().is_none_or(|condition| unanswered(&condition.reason))
-}
-
-/// Whether two Services ask for something that only one can have.
-pub(super) fn are_rivals(one: &Spec, other: &Spec) -> bool {
-    if one.sharing_key.is_some() && one.sharing_key == other.sharing_key {
-        let ports =
-            |spec: &Spec| Vec::from_iter(spec.listeners.iter().map(|each| (each.protocol, each.port)));
-        let taken = ports(other);
-        return ports(one).iter().any(|port| taken.contains(port));
-    }
-    one.addresses.iter().any(|wish| wish.requested().is_some() && other.addresses.contains(wish))
 }
 
 /// How a Service fares.

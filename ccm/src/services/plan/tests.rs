@@ -112,20 +112,3 @@ fn ceding_a_service_leaves_its_new_controllers_addresses() {
     assert!(clears(Intent::Retire));
     assert!(!clears(Intent::Cede));
 }
-
-#[test]
-fn rivals_want_one_address_without_sharing_it_or_one_port_of_a_shared_address() {
-    let spec = |address: &str, key: &str, port: u16| {
-        let annotations = json!({"lb.pontoon/ips": address, "lb.pontoon/sharing-key": key});
-        let ports = json!([{"port": port, "nodePort": 30000}]);
-        observe(json!({"metadata": {"annotations": annotations}, "spec": {"ports": ports}}))
-            .wanted()
-            .unwrap()
-            .spec
-            .clone()
-    };
-    assert!(are_rivals(&spec("192.0.2.1", "", 80), &spec("192.0.2.1", "", 81)));
-    assert!(are_rivals(&spec("", "a", 80), &spec("", "a", 80)));
-    assert!(!are_rivals(&spec("192.0.2.1", "a", 80), &spec("192.0.2.1", "a", 81)));
-    assert!(!are_rivals(&spec("", "", 80), &spec("", "", 80)));
-}
