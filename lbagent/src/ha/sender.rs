@@ -16,7 +16,8 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 struct Order {
     number: u64,
-    /// conntrackd's cache misses what it has itself written as a standby, so it is then read afresh.
+    /// conntrackd's cache misses what it has written for a peer, as a standby or after a split, and so can hold
+    /// connections that have ended. Periodic copies keep it, since one that ends while it is empty goes unreported.
     afresh: bool,
 }
 
@@ -65,9 +66,9 @@ impl Sender {
     pub fn serve(&mut self, needed: u64) {
         let due = self.last.is_none_or(|last| last.elapsed() >= self.period);
         let number = needed.max(self.started + 1);
-        if (due || needed > self.finished())
-            && self.orders.try_send(Order { number, afresh: self.last.is_none() }).is_ok()
-        {
+        let wanted = needed > self.finished();
+        let order = Order { number, afresh: wanted || self.last.is_none() };
+        if (due || wanted) && self.orders.try_send(order).is_ok() {
             (self.started, self.last) = (number, Some(Instant::now()));
         }
     }

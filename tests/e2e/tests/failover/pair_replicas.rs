@@ -57,6 +57,15 @@ async fn copied(agent: &Agent, port: u16) {
     wait_for(&format!("a replica of the connection from port {port}"), look).await;
 }
 
+async fn gone(agent: &Agent, port: u16) {
+    wait_for(&format!("{} to forget the connection from port {port}", agent.name()), async || {
+        let found = replica(agent, port).await?;
+        ensure!(found.is_empty(), "{found}");
+        Ok(())
+    })
+    .await;
+}
+
 /// Two things could go wrong. A conntrackd that lags could report the successor as a change to the old connection.
 /// And when the standby's IPVS drops the old one, it deletes conntrack's entry for those ports: the successor's.
 #[tokio::test]
@@ -139,14 +148,34 @@ async fn a_returning_agent_forgets_connections_that_ended_or_were_replaced_while
     pair.misses_its_peer(&pair.active).await;
     pair.lab.heal(pair.standby.name()).await?;
 
-    wait_for("the stale replica to go", async || {
-        let found = replica(&pair.standby, ports[0]).await?;
-        ensure!(found.is_empty(), "{found}");
-        Ok(())
-    })
-    .await;
+    gone(&pair.standby, ports[0]).await;
     pair.unchanged().await?;
     pair.active.reset().await?;
     pair.group.taken_over_by(&pair.standby).await?;
     successor.ping().await.context("the successor was lost")
+}
+
+/// A peer that returns from a split may still get some of its changes out. conntrackd applies them to the kernel
+/// alone, and would go on copying what they ended.
+#[tokio::test]
+async fn a_copy_leaves_out_a_connection_that_a_peer_has_ended() -> Result<()> {
+    let pair = Pair::take().await?;
+    let (peer, port) = (&pair.standby, 9031);
+    let _connection = first(pair.lab.client(), (plan::CLIENT.v4(), port)).await;
+    copied(peer, port).await;
+
+    peer.kill().await?;
+    let gate =
+        async |verb| peer.in_lb("nft").arg(format!("{verb} netdev pontoon syncing {{ 0 }}")).run().await;
+    peer.in_lb("conntrackd").args(["-C", "/run/lbmanager/conntrackd.conf", "-R"]).run().await?;
+    gate("add element").await?;
+    let ended =
+        peer.in_lb("conntrack").args(["--delete", "-p", "tcp", "--sport", &port.to_string()]).run().await;
+    gone(&pair.active, port).await;
+    gate("delete element").await.and(ended)?;
+
+    peer.start().await?;
+    pair.unchanged().await?;
+    assert_eq!(replica(peer, port).await?, "");
+    Ok(())
 }
