@@ -41,6 +41,12 @@ impl Inbox {
     }
 }
 
+/// The number to ask for. It skips the next, which a periodic copy may take before the request arrives: only a
+/// copy that was asked for is made afresh.
+fn request_after(started: u64) -> u64 {
+    started.saturating_add(2)
+}
+
 /// The standby's side.
 #[derive(Debug, Default)]
 pub struct Receiver {
@@ -64,7 +70,7 @@ impl Receiver {
         let awaited = self.unaudited.is_some();
         self.unaudited.take_if(|missed| *missed <= round);
         if removed {
-            self.needs = started + 1;
+            self.needs = request_after(started);
             self.has = self.has.filter(|_| !awaited);
         }
     }
@@ -84,7 +90,7 @@ impl Receiver {
         };
         let identity = |inbox: Option<Inbox>| inbox.map(|inbox| (inbox.inode, inbox.dropped));
         if self.source != Some(index) || inbox.is_none() || identity(inbox) != identity(self.inbox) {
-            (self.needs, self.has) = (inbox.map_or(0, |_| progress.started + 1), None);
+            (self.needs, self.has) = (inbox.map_or(0, |_| request_after(progress.started)), None);
             self.unaudited = Some(round);
         } else if progress.finished >= self.needs && inbox.is_some_and(|inbox| inbox.waiting == 0) {
             self.has = Some(progress.finished);
@@ -105,7 +111,7 @@ mod tests {
 
     fn caught_up() -> Receiver {
         let mut receiver = Receiver::default();
-        receiver.follow(1, sent(4, 4), IDLE);
+        receiver.follow(1, sent(3, 3), IDLE);
         receiver.follow(1, sent(5, 5), IDLE);
         assert_eq!(receiver.has, Some(5));
         receiver
@@ -116,10 +122,18 @@ mod tests {
         let mut receiver = Receiver::default();
         receiver.follow(1, sent(5, 4), IDLE);
         receiver.follow(1, sent(5, 5), IDLE);
-        receiver.follow(1, sent(6, 6), IDLE.map(|inbox| Inbox { waiting: 900, ..inbox }));
-        assert_eq!((receiver.needs, receiver.has), (6, None));
-        receiver.follow(1, sent(6, 6), IDLE);
-        assert_eq!(receiver.has, Some(6));
+        receiver.follow(1, sent(7, 7), IDLE.map(|inbox| Inbox { waiting: 900, ..inbox }));
+        assert_eq!((receiver.needs, receiver.has), (7, None));
+        receiver.follow(1, sent(7, 7), IDLE);
+        assert_eq!(receiver.has, Some(7));
+    }
+
+    #[test]
+    fn a_periodic_copy_that_overtakes_the_request_does_not_count() {
+        let mut receiver = Receiver::default();
+        receiver.follow(1, sent(5, 5), IDLE);
+        receiver.follow(2, sent(6, 6), IDLE);
+        assert_eq!(receiver.has, None);
     }
 
     #[test]
@@ -128,7 +142,7 @@ mod tests {
         {
             let mut receiver = caught_up();
             receiver.follow(1, sent(5, 5), Some(inbox));
-            assert_eq!((receiver.needs, receiver.has), (6, None));
+            assert_eq!((receiver.needs, receiver.has), (7, None));
         }
     }
 
@@ -140,11 +154,11 @@ mod tests {
         receiver.audited(1, true, 5);
         receiver.follow(2, sent(5, 5), IDLE);
         assert!(!receiver.is_caught_up());
-        receiver.follow(3, sent(6, 6), IDLE);
+        receiver.follow(3, sent(7, 7), IDLE);
         assert!(receiver.is_caught_up());
 
-        receiver.audited(1, true, 6);
-        assert!(receiver.is_caught_up() && receiver.needs == 7, "a routine audit only asks for a copy");
+        receiver.audited(1, true, 7);
+        assert!(receiver.is_caught_up() && receiver.needs == 9, "a routine audit only asks for a copy");
     }
 
     #[test]

@@ -62,12 +62,14 @@ impl Sender {
         self.finished.load(Ordering::Relaxed)
     }
 
-    /// One round as the active agent. `needed` is the highest number that anybody waits for.
-    pub fn serve(&mut self, needed: u64) {
+    /// One round as the active agent, given the highest number that a standby asks for and the one that a
+    /// handover waits for.
+    pub fn serve(&mut self, asked: u64, for_handover: u64) {
+        let needed = asked.max(for_handover);
         let due = self.last.is_none_or(|last| last.elapsed() >= self.period);
         let number = needed.max(self.started + 1);
         let wanted = needed > self.finished();
-        let order = Order { number, afresh: wanted || self.last.is_none() };
+        let order = Order { number, afresh: asked > self.finished() || self.last.is_none() };
         if (due || wanted) && self.orders.try_send(order).is_ok() {
             (self.started, self.last) = (number, Some(Instant::now()));
         }

@@ -285,7 +285,7 @@ impl Watch {
             }
             // An agent that was cut off has nothing but stale connections to offer, until it has won the election.
             if self.cut_off.is_none_or(|round| self.round - round > CONTEST_ROUNDS) {
-                self.sender.serve(needs.fold(self.wishes.copy.load(Ordering::Relaxed), u64::max));
+                self.sender.serve(needs.max().unwrap_or(0), self.wishes.copy.load(Ordering::Relaxed));
             }
             return;
         }

@@ -156,7 +156,7 @@ async fn a_returning_agent_forgets_connections_that_ended_or_were_replaced_while
 }
 
 /// A peer that returns from a split may still get some of its changes out. conntrackd applies them to the kernel
-/// alone, and would go on copying what they ended.
+/// alone, even to a live connection, and would go on copying what the kernel no longer has.
 #[tokio::test]
 async fn a_copy_leaves_out_a_connection_that_a_peer_has_ended() -> Result<()> {
     let pair = Pair::take().await?;
@@ -165,14 +165,11 @@ async fn a_copy_leaves_out_a_connection_that_a_peer_has_ended() -> Result<()> {
     copied(peer, port).await;
 
     peer.kill().await?;
-    let gate =
-        async |verb| peer.in_lb("nft").arg(format!("{verb} netdev pontoon syncing {{ 0 }}")).run().await;
     peer.in_lb("conntrackd").args(["-C", "/run/lbmanager/conntrackd.conf", "-R"]).run().await?;
-    gate("add element").await?;
-    let ended =
-        peer.in_lb("conntrack").args(["--delete", "-p", "tcp", "--sport", &port.to_string()]).run().await;
+    peer.in_lb("nft").arg("add element netdev pontoon syncing { 0 timeout 70s }").run().await?;
+    peer.in_lb("conntrack").args(["--delete", "-p", "tcp", "--sport", &port.to_string()]).run().await?;
     gone(&pair.active, port).await;
-    gate("delete element").await.and(ended)?;
+    peer.in_lb("nft").arg("flush set netdev pontoon syncing").run().await?;
 
     peer.start().await?;
     pair.unchanged().await?;
