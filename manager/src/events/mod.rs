@@ -235,11 +235,10 @@ mod tests {
         assert!(time_to_write(3, 3, true).await >= 3 * LONGEST_YIELD);
     }
 
-    /// At a trickle, either would take minutes.
     #[tokio::test]
     async fn events_flow_when_there_is_no_work_or_the_queue_fills_up() {
         for (reported, busy) in [(1500, false), (QUEUE_LENGTH / 2 + 1501, true)] {
-            assert!(time_to_write(reported, 1500, busy).await < 1500 * LONGEST_YIELD);
+            assert!(time_to_write(reported, 1500, busy).await < 1500 * LONGEST_YIELD / 3);
         }
     }
 }
