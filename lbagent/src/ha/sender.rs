@@ -9,6 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::configs::Files;
 
+use crate::kernel::netlink::conntrack::Conntrack;
 use crate::kernel::{self, Kernel};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
@@ -19,6 +20,8 @@ struct Order {
     /// conntrackd's cache misses what it has written for a peer, as a standby or after a split, and so can hold
     /// connections that have ended. Periodic copies keep it, since one that ends while it is empty goes unreported.
     afresh: bool,
+    /// Whether this agent has just taken over.
+    first: bool,
 }
 
 pub struct Sender {
@@ -38,6 +41,12 @@ impl Sender {
         let (socket, done) = (files.conntrackd_socket.clone(), Arc::clone(&finished));
         kernel.namespace.spawn("copies", move || {
             for order in queue {
+                // Not on the kernel's worker, where it would hold up rescues just when they matter most.
+                if order.first
+                    && let Err(error) = Conntrack::open().and_then(|mut table| table.allow_reopening())
+                {
+                    tracing::warn!(%error, "cannot free the ports of inherited connections for new ones");
+                }
                 let began = Instant::now();
                 match copy(&socket, order.afresh) {
                     Ok(()) => {
@@ -69,7 +78,8 @@ impl Sender {
         let due = self.last.is_none_or(|last| last.elapsed() >= self.period);
         let number = needed.max(self.started + 1);
         let wanted = needed > self.finished();
-        let order = Order { number, afresh: asked > self.finished() || self.last.is_none() };
+        let first = self.last.is_none();
+        let order = Order { number, afresh: first || asked > self.finished(), first };
         if (due || wanted) && self.orders.try_send(order).is_ok() {
             (self.started, self.last) = (number, Some(Instant::now()));
         }

@@ -80,9 +80,11 @@ impl Host {
         from: impl Into<SocketAddr>,
         to: impl Into<SocketAddr>,
     ) -> Result<TcpStream> {
-        let to = to.into();
+        let (from, to) = (from.into(), to.into());
         let socket = tcp_socket(&self.netns, to.ip())?;
-        socket.bind(from.into())?;
+        // A port that was asked for may still be in TIME_WAIT.
+        socket.set_reuseaddr(from.port() != 0)?;
+        socket.bind(from)?;
         connect(socket, to).await
     }
 

@@ -2,6 +2,7 @@
 //! half closed but still in use, and those inherited from another agent, which never pass through IPVS.
 
 mod casualties;
+mod reopen;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -15,6 +16,7 @@ use super::message::{address, protocol};
 use super::{Attributes, Message, Socket};
 use crate::kernel::ServerKey;
 
+const NEW: u16 = 0x100;
 const GET: u16 = 0x101;
 const DELETE: u16 = 0x102;
 
@@ -30,6 +32,7 @@ const PROTO_NUMBER: u16 = 1;
 const PROTOINFO_TCP: u16 = 1;
 const PROTOINFO_SCTP: u16 = 3;
 const STATE: u16 = 1;
+const DESTINATION_NAT_BIT: u32 = 1 << 5;
 
 /// The attributes of one end of a tuple: IPv4 address, IPv6 address and port.
 type End = [u16; 3];
@@ -150,10 +153,22 @@ impl<'a> Connection<'a> {
         Some(Translation { fingerprint, removal: Removal(removal) })
     }
 
+    /// Of a balanced connection. IPVS rewrites its own connections without the kernel's NAT.
+    fn is_replica(&self) -> bool {
+        self.attributes
+            .bytes(STATUS)
+            .is_some_and(|status| u32::from_be_bytes(status) & DESTINATION_NAT_BIT != 0)
+    }
+
     fn removal(&self) -> Removal {
+        Removal(self.request(DELETE))
+    }
+
+    /// The start of a request about this entry.
+    fn request(&self, kind: u16) -> Message {
         const NESTED: u16 = 0x8000;
         let tuple = self.attributes.nested(ORIGINAL);
-        Removal(Message::new(DELETE, 0, &[self.family, 0, 0, 0]).with(ORIGINAL | NESTED, tuple.0))
+        Message::new(kind, 0, &[self.family, 0, 0, 0]).with(ORIGINAL | NESTED, tuple.0)
     }
 }
 

@@ -42,9 +42,17 @@ async fn succeed(host: &Host, old: Connection) -> Result<Connection> {
 
 /// The backends of IPVS's entries for a client.
 async fn balanced(agent: &Agent, client: SocketAddr) -> Result<Vec<String>> {
+    ipvs_column(agent, client, 5).await
+}
+
+async fn ipvs_states(agent: &Agent, client: SocketAddr) -> Result<Vec<String>> {
+    ipvs_column(agent, client, 2).await
+}
+
+async fn ipvs_column(agent: &Agent, client: SocketAddr, column: usize) -> Result<Vec<String>> {
     let table = agent.in_lb("ipvsadm").args(["--list", "--connection", "--numeric"]).run().await?;
     let entries = table.lines().filter(|line| line.contains(&format!(" {client} ")));
-    Ok(entries.filter_map(|line| line.split_whitespace().last()).map(String::from).collect())
+    Ok(entries.filter_map(|line| line.split_whitespace().nth(column)).map(String::from).collect())
 }
 
 async fn replica(agent: &Agent, port: u16) -> Result<String> {
@@ -102,6 +110,35 @@ async fn a_connection_that_reuses_a_port_keeps_its_replica() -> Result<()> {
     for successor in &mut successors {
         let from = successor.stream().local_addr()?;
         successor.hear().await.with_context(|| format!("the connection from {from} was lost"))?;
+    }
+    Ok(())
+}
+
+/// Otherwise it would go to the old connection's backend, even a draining one, and IPVS would not copy it.
+#[tokio::test]
+async fn a_connection_from_the_port_of_an_inherited_closed_one_goes_through_ipvs() -> Result<()> {
+    let pair = Pair::take().await?;
+    pair.serves().await;
+    let client = pair.lab.client();
+    let sources = [SocketAddr::new(plan::CLIENT.v4(), 9041), SocketAddr::new(plan::CLIENT.v6(), 9042)];
+    for from in sources {
+        let old = first(client, from).await;
+        socket2::SockRef::from(old.stream()).set_linger(None)?;
+        drop(old);
+        wait_for("the standby to hear of its end", async || {
+            let (replica, states) =
+                (replica(&pair.standby, from.port()).await?, ipvs_states(&pair.standby, from).await?);
+            ensure!(replica.contains("TIME_WAIT") && states == ["TIME_WAIT"], "{replica}, {states:?}");
+            Ok(())
+        })
+        .await;
+    }
+    wait_for("a handover", async || pair.lab.lbctl(["failover"]).run().await).await;
+    let active = pair.group.settle().await?;
+
+    for from in sources {
+        let _connection = first(client, from).await;
+        assert_eq!(ipvs_states(&active, from).await?, ["ESTABLISHED"], "from {from}");
     }
     Ok(())
 }

@@ -13,11 +13,9 @@ use socket2::{SockFilter, SockRef};
 use super::super::message::{CREATE, EXCLUSIVE, Reply};
 use super::super::{Message, Socket, unless};
 use super::{
-    Connection, Conntrack, ORIGINAL, PROTOINFO, PROTOINFO_TCP, REPLY, STATE, STATUS, TIMEOUT, tuple,
+    Connection, Conntrack, NEW, ORIGINAL, PROTOINFO, PROTOINFO_TCP, REPLY, STATE, STATUS, TIMEOUT, tuple,
 };
 use crate::kernel::ServerKey;
-
-const NEW: u16 = 0x100;
 
 const NAT_SOURCE: u16 = 6;
 const MARK: u16 = 8;
@@ -30,7 +28,6 @@ const NAT_FIRST_PORT: u16 = 1;
 /// Seen a reply, assured and confirmed. The kernel sets the others itself.
 const PROGRESS_BITS: u32 = 0b1110;
 const ASSURED_BIT: u32 = 1 << 2;
-const DESTINATION_NAT_BIT: u32 = 1 << 5;
 const ESTABLISHED: u8 = 3;
 /// Room for some 10,000 deletions at once.
 const BUFFER: usize = 8 << 20;
@@ -149,6 +146,6 @@ impl Connection<'_> {
                 .nest(PROTOINFO, |info| info.nest(PROTOINFO_TCP, |tcp| tcp.with(STATE, [ESTABLISHED])));
         }
         let server = ServerKey { vip: front.ip(), protocol: self.protocol, port: front.port() };
-        Some(Casualty { server, backend, replica: status & DESTINATION_NAT_BIT != 0, revival })
+        Some(Casualty { server, backend, replica: self.is_replica(), revival })
     }
 }
