@@ -199,30 +199,36 @@ async fn a_machine_deleted_just_after_any_kill_leaves_nothing() {
         .await;
 }
 
+/// A read, and the write to Proxmox before it. A blow can change what the record says next, but not that.
+fn as_read(point: &Point) -> Option<(String, String)> {
+    match point {
+        Point::Read { call, after: [proxmox, _] } => Some((proxmox.clone(), call.clone())),
+        Point::Write(_) => None,
+    }
+}
+
+async fn strike_each_read(blow: Blow) {
+    let reads = |points: &Points| BTreeSet::from_iter(points.iter().filter_map(as_read));
+    let mut unstruck = undisturbed().await.each_ref().map(reads);
+    // A kill can cost a write its reply, and then nobody asks about its task. Such reads are tried again, alone.
+    for again in [false, true] {
+        let aims = unstruck.clone().map(|missed| -> Aim {
+            Box::new(move |point| as_read(point).filter(|read| !again || missed.contains(read)).map(|_| blow))
+        });
+        for (unstruck, (_, struck)) in unstruck.iter_mut().zip(Life::live(&format!("{blow:?}"), aims).await) {
+            println!("{blow:?} at {} reads", struck.len());
+            *unstruck = &*unstruck - &reads(&struck);
+        }
+        if unstruck.iter().all(BTreeSet::is_empty) {
+            return;
+        }
+    }
+    panic!("{blow:?}: these were never struck: {unstruck:#?}");
+}
+
 #[tokio::test]
 async fn a_kill_or_a_lost_reply_at_any_read_loses_nothing() {
-    // A blow can change what the record says next, but not what Proxmox has been told.
-    let reads = |points: &Points| -> BTreeSet<_> {
-        let reads = points.iter().filter_map(|point| match point {
-            Point::Read { call, after: [proxmox, _] } => Some((proxmox.clone(), call.clone())),
-            Point::Write(_) => None,
-        });
-        reads.collect()
-    };
-    let expected = undisturbed().await.each_ref().map(reads);
-    futures::stream::iter([Blow::KillBefore, Blow::KillAfter, Blow::LoseReply])
-        .for_each_concurrent(None, async |blow| {
-            let aim = move |point: &Point| matches!(point, Point::Read { .. }).then_some(blow);
-            let phases = Life::live(&format!("{blow:?}"), [Box::new(aim), Box::new(aim)]).await;
-            for ((_, struck), expected) in phases.iter().zip(&expected) {
-                println!("{blow:?} at {} reads", struck.len());
-                assert_eq!(
-                    Vec::from_iter(expected - &reads(struck)),
-                    [],
-                    "{blow:?}: these were never struck"
-                );
-            }
-        })
+    futures::future::join_all([Blow::KillBefore, Blow::KillAfter, Blow::LoseReply].map(strike_each_read))
         .await;
 }
 
