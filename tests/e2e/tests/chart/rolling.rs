@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use pontoon_e2e::wait_for;
-use pontoon_lab::plan;
+use pontoon_lab::{Answer, plan};
 use serde_json::{Value, json};
 
 use crate::fixtures::{Requests, Web, cluster};
@@ -39,10 +39,13 @@ async fn a_local_deployment_sees_its_clients_and_loses_no_request_to_a_rollout_o
     let container = json!({"name": "web", "lifecycle": {"preStop": {"sleep": {"seconds": 15}}}});
     let host = "kubernetes.io/hostname";
     update(&web, json!({"containers": [container], "topologySpreadConstraints": null, "nodeSelector": {host: "node1"}})).await;
+    // One of these may go to a pod that has just ended. The node's conntrack then sends whatever comes from the same
+    // address and port after it, for two minutes, so the requests that count come from another address.
+    let scout = plan::SECOND_CLIENT.v4();
     wait_for("only the first node to be used", async || {
         for _ in 0..4 {
-            let answer = lab.client().get(web.address).await?;
-            assert_eq!(answer.client, plan::CLIENT.v4());
+            let answer = Answer::by_http(lab.client().connect_from((scout, 0), web.address).await?).await?;
+            assert_eq!(answer.client, scout);
             ensure!(answer.node == "node1");
         }
         Ok(())
