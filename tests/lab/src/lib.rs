@@ -5,10 +5,12 @@
 
 mod agent;
 mod background;
+mod clock;
 mod cluster_api;
 pub mod clusterctl;
 mod command;
 mod controller;
+pub mod disk;
 mod host;
 mod kubelet;
 mod kubernetes;
@@ -31,14 +33,14 @@ mod wait;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use agent::Agent;
+pub use agent::{Agent, Backup};
 pub use cluster_api::{Core, Management};
 pub use command::{Command, Output, Process, binary};
 pub use controller::Controller;
 pub use host::Host;
 pub use kubelet::BUSYBOX_IMAGE;
 pub use kubernetes::ApiServer;
-pub use lab::{Lab, Options};
+pub use lab::{Cluster, Lab, OWNER, Options};
 pub use netns::on_own_thread;
 pub use nix::sys::signal::Signal;
 pub use node::Node;

@@ -17,6 +17,7 @@ use crate::{ApiServer, Host, Options};
 pub const UNINITIALIZED_TAINT: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 
 pub struct Node {
+    name: String,
     number: u16,
     host: Host,
     seat: Seat,
@@ -29,12 +30,14 @@ pub struct Node {
 impl Node {
     pub(crate) async fn create(
         host: Host,
+        name: &str,
         number: u16,
         options: &Options,
         kubernetes: Option<&ApiServer>,
     ) -> Result<Self> {
         let seat = options.layout.node(number);
-        let mut node = Self { number, host, seat, uuid: Uuid::new_v4(), responder: None, kubelet: None };
+        let (name, uuid) = (name.into(), Uuid::new_v4());
+        let mut node = Self { name, number, host, seat, uuid, responder: None, kubelet: None };
         if let (true, Some(kubernetes)) = (options.kubelet, kubernetes) {
             node.kubelet = Some(Kubelet::start(&node, options.layout, kubernetes).await?);
         } else {
@@ -53,7 +56,7 @@ impl Node {
     }
 
     pub fn name(&self) -> &str {
-        self.host.name()
+        &self.name
     }
 
     pub fn number(&self) -> u16 {

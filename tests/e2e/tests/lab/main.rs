@@ -1,6 +1,7 @@
 //! The lab itself.
 
 mod cli;
+mod faults;
 
 use pontoon_e2e::wait_for;
 use pontoon_lab::{Answer, Lab, Options, plan};

@@ -4,14 +4,14 @@ use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use serde_json::json;
 
-use super::{Lab, next_number};
+use super::{Lab, OWNER, next_number};
 use crate::agent::membership;
 use crate::settings::Settings;
-use crate::{Agent, Command, binary, locked};
+use crate::{Agent, Command, binary, locked, retry};
 
 impl Lab {
     pub(super) async fn start_agents(&self) -> Result<()> {
@@ -48,8 +48,9 @@ impl Lab {
     }
 
     async fn create_agent(&self, number: u16) -> Result<Arc<Agent>> {
-        let machine = self.machine.as_ref().context("this lab has no machine for agents")?;
-        let agent = Arc::new(Agent::create(machine, &self.client, number, &self.options).await?);
+        let (machine, clock) =
+            self.machine.as_ref().zip(self.clock.as_ref()).context("this lab has no machine for agents")?;
+        let agent = Arc::new(Agent::create(machine, clock, &self.client, number, &self.options).await?);
         locked(&self.agents).insert(number, agent.clone());
         Ok(agent)
     }
@@ -64,12 +65,37 @@ impl Lab {
         let [cert, key, ca] = self.client_files();
         let lbctl = json!({"addr": endpoints.join(","), "auth": {"clientCert": cert, "clientKey": key, "caFile": ca}});
         Settings(self.dir().join("lbctl.yaml")).patch(&lbctl)?;
-        self.ccms().iter().try_for_each(|ccm| ccm.configure(json!({"lbmanager": {"agents": endpoints}})))
+        let others: Vec<_> = locked(&self.clusters).iter().map(|cluster| cluster.ccm()).collect();
+        self.ccms()
+            .iter()
+            .chain(&others)
+            .try_for_each(|ccm| ccm.configure(json!({"lbmanager": {"agents": endpoints}})))
     }
 
     /// An administrator's certificate for the agents, its key, and their CA.
     pub fn client_files(&self) -> [PathBuf; 3] {
         ["lbctl.pem", "lbctl-key.pem", "ca.pem"].map(|name| self.dir().join("lb1").join(name))
+    }
+
+    /// The CCM's certificate, its key, and the CA. The first call has it issued, as the installer does.
+    pub async fn ccm_files(&self) -> Result<[PathBuf; 3]> {
+        if self.options.ccm_is_admin || !self.options.start_agents {
+            return Ok(self.client_files());
+        }
+        let files = self.ccm_files.get_or_try_init(async || {
+            let dir = self.dir().join("ccm-certificate");
+            std::fs::create_dir_all(&dir)?;
+            let issue = || self.lbctl(["cert", "issue", "ccm", "--owner", OWNER, "--dir"]).arg(&dir).run();
+            retry("the agents to issue the CCM's certificate", issue).await?;
+            anyhow::Ok(["ccm.pem", "ccm-key.pem", "ca.pem"].map(|name| dir.join(name)))
+        });
+        files.await.cloned()
+    }
+
+    /// Steps the wall clock of all the agents, and of no other host. [`Agent::mend`] undoes it.
+    pub async fn step_clock(&self, seconds: i64) -> Result<()> {
+        ensure!(self.options.emulate, "only the guest's clock may be stepped: set Options::emulate");
+        self.clock.as_ref().context("this lab has no agents")?.step(seconds).await
     }
 
     /// `lbctl` on `client`, as an administrator of all the agents.

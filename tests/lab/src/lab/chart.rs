@@ -26,18 +26,18 @@ impl Lab {
             "--namespace=kube-system",
         ]);
         let replicas = format!("--set=replicaCount={}", self.nodes().len().min(2));
-        helm.args(["--wait", &replicas, "--values"]).arg(self.chart_values()?).run().await?;
+        helm.args(["--wait", &replicas, "--values"]).arg(self.chart_values().await?).run().await?;
         self.wait_for_nodes(true).await
     }
 
     /// Writes Helm values for this lab, using only the predecessor's keys.
-    fn chart_values(&self) -> Result<PathBuf> {
+    async fn chart_values(&self) -> Result<PathBuf> {
         let (proxmox, token) = (self.proxmox(), &self.proxmox.ccm_token);
         let url = format!("{}/api2/json", proxmox.url());
         let mut values = json!({"proxmox": {"user": token.id, "apiToken": token.secret, "apiURL": url, "caCert": proxmox.ca_pem()}});
         let addresses: Vec<_> = self.agents().iter().map(|agent| agent.endpoint().ip()).collect();
         if let [first, others @ ..] = &addresses[..] {
-            let [cert, key, ca] = self.client_files().map(std::fs::read_to_string);
+            let [cert, key, ca] = self.ccm_files().await?.map(std::fs::read_to_string);
             values["lbmanager"] = json!({
                 "hostname": if others.is_empty() { json!(first) } else { json!(addresses) },
                 "port": plan::AGENT_PORT.to_string(),

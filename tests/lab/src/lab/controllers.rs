@@ -42,7 +42,11 @@ impl Lab {
             0 => "ccm".into(),
             count => format!("ccm{}", count + 1),
         };
-        let (host, dir, command) = self.controller_host(&name, "pontoon-ccm", self.kubernetes()).await?;
+        self.create_ccm_for(&name, self.kubernetes()).await
+    }
+
+    pub(super) async fn create_ccm_for(&self, name: &str, kubernetes: &ApiServer) -> Result<Arc<Controller>> {
+        let (host, dir, command) = self.controller_host(name, "pontoon-ccm", kubernetes).await?;
         let command = command.arg("--cloud-config").arg(dir.join(CONFIG_FILE));
         let ccm = Controller::new(host, command, dir, self.options.ccm_args.clone());
         let token = &self.proxmox.ccm_token;
@@ -55,13 +59,13 @@ impl Lab {
         }]}))?;
         if self.options.agents > 0 {
             let agents: Vec<_> = self.agents().iter().map(|agent| agent.endpoint()).collect();
-            let [cert, key, ca] = self.client_files();
+            let [cert, key, ca] = self.ccm_files().await?;
             ccm.configure(
                 json!({"lbmanager": {"agents": agents, "cert_file": cert, "key_file": key, "ca_file": ca}}),
             )?;
         }
         let ccm = Arc::new(ccm);
-        locked(&self.controllers).insert(name, ccm.clone());
+        locked(&self.controllers).insert(name.into(), ccm.clone());
         Ok(ccm)
     }
 

@@ -9,12 +9,13 @@
 
 mod agents;
 mod chart;
+mod clusters;
 mod controllers;
 mod management;
 mod nodes;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -23,6 +24,8 @@ use futures::future::try_join_all;
 use pontoon_simulator::Simulator;
 use serde_json::{Value, json};
 
+pub use self::clusters::Cluster;
+use crate::clock::Clock;
 use crate::machine::Machine;
 use crate::network::Switch;
 use crate::plan::{self, Layout};
@@ -31,6 +34,9 @@ use crate::responder::Responder;
 use crate::sandbox::Sandbox;
 use crate::vm::Vms;
 use crate::{Agent, ApiServer, Controller, Host, Management, Node, Process, kubelet, locked};
+
+/// The owner that the CCM's certificate names.
+pub const OWNER: &str = "lab";
 
 #[derive(Debug, Clone)]
 pub struct Options {
@@ -54,6 +60,8 @@ pub struct Options {
     /// Starts the CCM, and waits until it has initialised the Nodes. Without this, `Lab::ccm` is stopped.
     pub ccm: bool,
     pub ccm_args: Vec<String>,
+    /// Gives the CCM an administrator's certificate, and not one for [`OWNER`]. So it is without `start_agents`.
+    pub ccm_is_admin: bool,
     /// Real kubelets instead of simulated nodes.
     pub kubelet: bool,
 }
@@ -73,6 +81,7 @@ impl Default for Options {
             api_server_args: Vec::new(),
             ccm: true,
             ccm_args: Vec::new(),
+            ccm_is_admin: false,
             kubelet: false,
         }
     }
@@ -98,11 +107,14 @@ pub struct Lab {
     _internet: Responder,
     proxmox: Proxmox,
     machine: Option<Arc<Machine>>,
+    clock: Option<Arc<Clock>>,
     kubernetes: Option<Arc<ApiServer>>,
     _kubernetes_controllers: Vec<Process>,
     agents: Mutex<BTreeMap<u16, Arc<Agent>>>,
     nodes: Mutex<BTreeMap<u16, Arc<Node>>>,
     controllers: Mutex<BTreeMap<String, Arc<Controller>>>,
+    ccm_files: tokio::sync::OnceCell<[PathBuf; 3]>,
+    clusters: Mutex<Vec<Arc<Cluster>>>,
     managements: Mutex<Vec<Arc<Management>>>,
     vms: tokio::sync::OnceCell<Vms>,
     /// The workload clusters, in the order in which they were given addresses.
@@ -161,11 +173,14 @@ impl Lab {
             switch,
             client,
             router,
+            clock: machine.as_ref().map(|machine| Arc::new(Clock::of(machine))),
             machine,
             kubernetes,
             agents: Mutex::default(),
             nodes: Mutex::default(),
             controllers: Mutex::default(),
+            ccm_files: Default::default(),
+            clusters: Mutex::default(),
             managements: Mutex::default(),
             vms: Default::default(),
             cluster_names: Mutex::default(),

@@ -29,9 +29,10 @@ impl Lab {
 
     pub(super) async fn create_node(&self, number: u16) -> Result<Arc<Node>> {
         let Options { layout, kubelet, .. } = self.options;
-        let seat = layout.node(number);
-        let host = self.switch.add_host(&format!("node{number}"), &[seat], Some(layout.gateway())).await?;
-        let node = Arc::new(Node::create(host, number, &self.options, self.kubernetes.as_deref()).await?);
+        let (name, seat) = (format!("node{number}"), layout.node(number));
+        let host = self.switch.add_host(&name, &[seat], Some(layout.gateway())).await?;
+        let node =
+            Arc::new(Node::create(host, &name, number, &self.options, self.kubernetes.as_deref()).await?);
         self.proxmox.add_vm(&node);
         if let (false, Some(kubernetes)) = (kubelet, &self.kubernetes) {
             node.register(kubernetes.client()).await?;
@@ -42,21 +43,7 @@ impl Lab {
 
     /// Waits until every node has a Node that is Ready and, if asked, that a CCM has initialised.
     pub async fn wait_for_nodes(&self, initialised: bool) -> Result<()> {
-        let api = kube::Api::<v1::Node>::all(self.kube());
-        retry("the Nodes", || async {
-            for node in self.nodes() {
-                let v1::Node { spec, status, .. } = api.get(node.name()).await?;
-                let mut conditions = status.and_then(|status| status.conditions).into_iter().flatten();
-                let ready =
-                    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True");
-                ensure!(ready, "{} is not Ready", node.name());
-                let mut taints = spec.and_then(|spec| spec.taints).into_iter().flatten();
-                let tainted = taints.any(|taint| taint.key == UNINITIALIZED_TAINT);
-                ensure!(!(initialised && tainted), "no CCM has initialised {}", node.name());
-            }
-            Ok(())
-        })
-        .await
+        wait_for(self.kube(), &self.nodes(), initialised).await
     }
 
     /// Loads an image archive into every real node.
@@ -79,4 +66,21 @@ impl Lab {
         }
         self.switch.remove_host(node.name()).await
     }
+}
+
+pub(super) async fn wait_for(client: kube::Client, nodes: &[Arc<Node>], initialised: bool) -> Result<()> {
+    let api = kube::Api::<v1::Node>::all(client);
+    retry("the Nodes", || async {
+        for node in nodes {
+            let v1::Node { spec, status, .. } = api.get(node.name()).await?;
+            let mut conditions = status.and_then(|status| status.conditions).into_iter().flatten();
+            let ready = conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True");
+            ensure!(ready, "{} is not Ready", node.name());
+            let mut taints = spec.and_then(|spec| spec.taints).into_iter().flatten();
+            let tainted = taints.any(|taint| taint.key == UNINITIALIZED_TAINT);
+            ensure!(!(initialised && tainted), "no CCM has initialised {}", node.name());
+        }
+        Ok(())
+    })
+    .await
 }

@@ -9,7 +9,7 @@ use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, Result, bail};
 use clap::{Args, Parser, Subcommand};
-use pontoon_lab::{Core, machine};
+use pontoon_lab::{Core, disk, machine};
 use serde::{Deserialize, Serialize};
 
 use crate::link::Reply;
@@ -40,6 +40,8 @@ enum Action {
     Machine,
     #[command(hide = true)]
     Attach(machine::attach::Run),
+    #[command(hide = true)]
+    Disk { action: disk::Action, container: String },
 }
 
 #[derive(Args)]
@@ -115,6 +117,7 @@ fn main() -> ExitCode {
         Action::Ask(request) => ask(&name, &request),
         Action::Daemon(shape) => daemon::run(&name, &shape).map(|()| ExitCode::SUCCESS),
         Action::Machine => machine::server::serve().map(|()| ExitCode::SUCCESS),
+        Action::Disk { action, container } => disk::run(action, &container).map(|()| ExitCode::SUCCESS),
         Action::Attach(run) => machine::attach::attach(run),
     };
     outcome.unwrap_or_else(|error| {

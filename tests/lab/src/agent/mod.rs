@@ -1,14 +1,19 @@
 //! An agent's container, and the agent in it.
 
+mod faults;
+
 use std::ffi::OsStr;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, bail, ensure};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
+pub use self::faults::Backup;
+use crate::clock::Clock;
 use crate::machine::{Blueprint, Machine, Nic};
 use crate::plan::{self, Layout, Network};
 use crate::sandbox::read_log;
@@ -23,6 +28,8 @@ pub struct Agent {
     number: u16,
     blueprint: Blueprint,
     machine: Arc<Machine>,
+    clock: Arc<Clock>,
+    disk_is_full: AtomicBool,
     /// From where the management address is tried.
     client: Host,
     process: Mutex<Option<Arc<Process>>>,
@@ -32,6 +39,7 @@ impl Agent {
     /// Boots the container, with the settings of an agent that is alone.
     pub(crate) async fn create(
         machine: &Arc<Machine>,
+        clock: &Arc<Clock>,
         client: &Host,
         number: u16,
         options: &Options,
@@ -41,14 +49,17 @@ impl Agent {
         std::fs::create_dir(&etc)?;
         let nics = nics(&name, number, options);
         let blueprint = Blueprint { name, etc, nics, routers: plan::ROUTER.addresses().into() };
-        machine.boot(&blueprint).await?;
         let agent = Self {
             number,
             blueprint,
             machine: machine.clone(),
+            clock: clock.clone(),
+            disk_is_full: AtomicBool::new(false),
             client: client.clone(),
             process: Mutex::default(),
         };
+        agent.disk("make").await?;
+        machine.boot(&agent.blueprint).await?;
         agent.configure(settings(options))?;
         Ok(agent)
     }
@@ -158,8 +169,11 @@ impl Agent {
         Ok(self.machine.signal(self.name(), Some(program), Signal::SIGURG).await? > 0)
     }
 
-    /// Undoes every cut, freeze and stop.
+    /// Undoes every cut, freeze and stop, a full disk, a broken config, and every step of the clock.
     pub async fn mend(&self) -> Result<()> {
+        self.clock.correct().await?;
+        self.free_disk().await?;
+        self.repair_config()?;
         self.set_connected(None, true).await?;
         self.thaw().await?;
         self.start().await
