@@ -18,6 +18,11 @@ fn check(what: &str, text: &str) -> Result<(), Invalid> {
     Ok(())
 }
 
+fn is_uuid(text: &str) -> bool {
+    text.split('-').map(str::len).eq([8, 4, 4, 4, 12])
+        && text.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit())
+}
+
 macro_rules! text_type {
     ($(#[$doc:meta])* $type:ident, $check:expr) => {
         $(#[$doc])*
@@ -101,13 +106,29 @@ impl OwnerId {
     pub fn is_builtin(&self) -> bool {
         matches!(self.as_str(), "lbctl" | "config")
     }
+
+    /// The owner for a further cluster that holds this owner's certificate, by the UID of its `kube-system`.
+    pub fn for_cluster(&self, uid: &str) -> Result<Self, Invalid> {
+        require!(is_uuid(uid), "the cluster's UID {} is not a UUID", quoted(uid));
+        format!("{self}@{uid}").parse()
+    }
+
+    /// The UID in an owner that [`Self::for_cluster`] made.
+    pub fn cluster(&self) -> Option<&str> {
+        self.0.rsplit_once('@').map(|(_, uid)| uid).filter(|uid| is_uuid(uid))
+    }
+
+    /// The owner that its certificate names.
+    pub fn scope(&self) -> &str {
+        self.cluster().map_or(&self.0, |uid| &self.0[..self.0.len() - uid.len() - 1])
+    }
 }
 
 impl OwnerPattern {
     pub fn matches(&self, owner: &OwnerId) -> bool {
         match self.0.strip_suffix('*') {
             Some(prefix) => owner.0.starts_with(prefix),
-            None => self.0 == owner.0,
+            None => self.0 == owner.0 || *self.0 == *owner.scope(),
         }
     }
 }
@@ -132,5 +153,15 @@ mod tests {
         assert!(matches("a/ccm") && matches("a/*") && matches("*"));
         assert!(!matches("a") && !matches("b/*"));
         assert!("a*b".parse::<OwnerPattern>().is_err());
+    }
+
+    #[test]
+    fn a_further_cluster_keeps_the_scope_of_its_certificate() {
+        let (owner, uid) = ("a@b".parse::<OwnerId>().unwrap(), "0b5c1f0e-7a53-4c58-9d0e-2f6f0c1d2e3f");
+        let further = owner.for_cluster(uid).unwrap();
+        assert_eq!((further.scope(), further.cluster()), ("a@b", Some(uid)));
+        assert_eq!((owner.scope(), owner.cluster()), ("a@b", None));
+        assert!("a@b".parse::<OwnerPattern>().unwrap().matches(&further));
+        assert!(owner.for_cluster("b").is_err());
     }
 }

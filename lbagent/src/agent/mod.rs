@@ -1,14 +1,17 @@
 //! The running agent: its ledger, and the one path by which a change is decided, stored and served.
 
+mod faults;
 mod heap;
 mod peers;
 mod run;
+mod start;
 mod upkeep;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Instant;
 
+pub use faults::{Fault, Faults};
 use jiff::Timestamp;
 pub use peers::Peers;
 use pontoon_proto::OwnerId;
@@ -44,6 +47,7 @@ pub struct Agent {
     pub ha: Option<Ha>,
     pub peers: Peers,
     pub commits: Commits,
+    pub faults: Arc<Faults>,
     pub revocations: watch::Sender<Revocations>,
     state: Mutex<State>,
 }
@@ -54,10 +58,7 @@ pub struct State {
     pub streams: HashMap<OwnerId, CancellationToken>,
     /// Entries that an administrator wrote and that cannot be served so, with the cause.
     pub problems: HashMap<Key, String>,
-    /// Why the last write failed.
-    pub store_fault: Option<String>,
-    /// Why the kernel does not carry what is stored.
-    pub kernel_fault: Option<String>,
+    faults: Arc<Faults>,
     /// Whether the ledger has changed since the administrators' entries were last looked at.
     changed: bool,
     store: Store,
@@ -65,14 +66,6 @@ pub struct State {
 
 pub fn request(scoped: bool) -> Request {
     Request { scoped, now: Timestamp::now().as_microsecond().try_into().unwrap_or(0) }
-}
-
-/// Logs a fault once, however often it recurs.
-fn note_fault(known: &mut Option<String>, fault: Option<String>) {
-    if let Some(fault) = fault.as_ref().filter(|_| *known != fault) {
-        tracing::error!("{fault}");
-    }
-    *known = fault;
 }
 
 impl State {
@@ -85,7 +78,7 @@ impl State {
         let changes = self.ledger.changes();
         if changes != Changes::default() {
             let written = self.store.write(&changes).inspect_err(|_| self.ledger.undo());
-            note_fault(&mut self.store_fault, written.as_ref().err().map(ToString::to_string));
+            self.faults.set(Fault::Store, written.as_ref().err().map(ToString::to_string));
             written?;
             self.changed = true;
         }
@@ -113,7 +106,7 @@ impl Agent {
             let stored = block_in_place(|| state.store(change));
             agent.commits.failures.inc_by(matches!(stored, Err(Error::Store(_))).into());
             let (value, changes) = stored?;
-            if changes != Changes::default() || state.kernel_fault.is_some() {
+            if changes != Changes::default() || agent.faults.has(Fault::Kernel) {
                 log(&changes);
                 let fault = agent.serve(&state.ledger, changes).await.err();
                 agent.commits.failures.inc_by(fault.is_some().into());
@@ -121,7 +114,7 @@ impl Agent {
                 let explain = |error| {
                     format!("a change is stored but not served yet: {:#}", anyhow::Error::from(error))
                 };
-                note_fault(&mut state.kernel_fault, fault.map(explain));
+                agent.faults.set(Fault::Kernel, fault.map(explain));
             }
             Ok(value)
         });

@@ -8,7 +8,7 @@ use pontoon_proto::{OwnerId, Spec};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
-use super::{Agent, State, heap, request};
+use super::{Agent, Fault, State, heap, request};
 use crate::ledger::{Key, Standing};
 
 const PERIOD: Duration = Duration::from_secs(1);
@@ -49,9 +49,9 @@ impl State {
     fn chores(&self, grace_is_over: bool) -> Chores {
         Chores {
             end_grace_period: grace_is_over && self.ledger.standing() != Standing::Complete,
-            serve_administrators: self.changed || !self.problems.is_empty() || self.store_fault.is_some(),
+            serve_administrators: self.changed || !self.problems.is_empty() || self.faults.has(Fault::Store),
             touch: self.long_untouched(),
-            retry_kernel: self.kernel_fault.is_some(),
+            retry_kernel: self.faults.has(Fault::Kernel),
         }
     }
 }
@@ -62,6 +62,9 @@ impl Agent {
         let file: Arc<[Spec]> = self.config.entries.clone().into();
         loop {
             sleep(PERIOD).await;
+            if let Some(ha) = &self.ha {
+                ha.set_stuck(self.faults.has(Fault::Store) || self.faults.has(Fault::Kernel));
+            }
             let (file, grace_is_over) = (file.clone(), started.elapsed() >= self.config.ipam.grace_period);
             // A commit moves to another thread, which is too dear to do every second for nothing.
             if self.state().await.chores(grace_is_over) == Chores::default() {

@@ -2,6 +2,7 @@
 
 mod access;
 mod admin;
+mod certificates;
 mod own;
 pub mod reports;
 
@@ -91,12 +92,17 @@ impl v1::agent_server::Agent for Api {
 
     async fn issue_certificate(&self, request: Request<v1::IssueRequest>) -> Reply<v1::IssueReply> {
         let (_, request) = self.admit_admin(request).await?;
-        admin::issue(&self.agent, request).await.map(Response::new)
+        certificates::issue(&self.agent, request).await.map(Response::new)
+    }
+
+    async fn renew_certificate(&self, request: Request<v1::RenewRequest>) -> Reply<v1::IssueReply> {
+        let (caller, request) = self.admit(request).await?;
+        certificates::renew(&self.agent, &caller, request).await.map(Response::new)
     }
 
     async fn revoke_certificate(&self, request: Request<v1::RevokeCertificateRequest>) -> Reply<v1::Spread> {
         let (caller, request) = self.admit_admin(request).await?;
-        admin::revoke(&self.agent, &caller, request).await.map(Response::new)
+        certificates::revoke(&self.agent, &caller, request).await.map(Response::new)
     }
 
     async fn revoke_owner(&self, request: Request<v1::RevokeOwnerRequest>) -> Reply<v1::Spread> {

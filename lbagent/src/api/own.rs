@@ -13,7 +13,7 @@ use tonic::{Status, Streaming};
 
 use super::access::{Caller, controller};
 use super::invalid;
-use crate::agent::Agent;
+use crate::agent::{Agent, Fault};
 use crate::ledger::{self, Update};
 
 const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -155,7 +155,7 @@ impl Stream {
             Ok(state.ledger.update(&update, at))
         });
         let mut outcomes = applied.await?;
-        if let Some(fault) = &self.agent.state().await.kernel_fault {
+        if let Some(fault) = self.agent.faults.get(Fault::Kernel) {
             let message = format!("on agent {}, {fault}", self.agent.name);
             let refusal = Refusal { family: None, reason: Reason::NotServing, message };
             outcomes.iter_mut().for_each(|outcome| outcome.refusals.push(refusal.clone()));

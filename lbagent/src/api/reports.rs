@@ -122,7 +122,7 @@ pub async fn status(agent: &Agent, caller: &Caller) -> v1::AgentStatus {
         warnings.extend(agent.pki.warnings(now));
         warnings.extend(agent.peers.warnings());
         warnings.extend(ha.iter().flat_map(|ha| ha.faults.clone()));
-        warnings.extend(state.store_fault.iter().chain(&state.kernel_fault).cloned());
+        warnings.extend(agent.faults.all().into_values());
         let problems: BTreeMap<_, _> = state.problems.iter().collect();
         warnings.extend(
             problems.iter().map(|(key, problem)| format!("{key} is not served as written: {problem}")),

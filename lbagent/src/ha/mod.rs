@@ -171,6 +171,9 @@ impl Ha {
         self.wishes.judged.store(true, Ordering::Release);
     }
 
+    /// Says whether this agent's store or kernel refuses changes.
+    pub fn set_stuck(&self, _stuck: bool) {}
+
     /// Sends the connections once more, lets a standby that has them take over, and returns its name.
     pub async fn hand_over(&self) -> Result<String, Error> {
         let _alone = self.handing_over.lock().await;

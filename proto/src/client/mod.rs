@@ -6,6 +6,7 @@ mod endpoint;
 mod identity;
 mod link;
 mod owner;
+mod write;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,8 +19,6 @@ use identity::Identity;
 pub use identity::{Credentials, Pems};
 pub use owner::{Owner, Unreachable};
 use tonic::{Code, Response, Status};
-
-use crate::{Reason, v1};
 
 /// An agent that has vanished is noticed much sooner, by HTTP/2 pings.
 const CALL_TIMEOUT: Duration = Duration::from_mins(2);
@@ -138,42 +137,5 @@ impl Group {
             }
         }
         Err(Error::of_all(errors))
-    }
-
-    /// Writes one entry through whichever agents can grant its addresses.
-    pub async fn write_entry(
-        &self,
-        mut request: v1::WriteEntryRequest,
-    ) -> Result<v1::WriteEntryReply, Error> {
-        let (mut agents, mut errors) = (Vec::new(), Vec::new());
-        let summon = async |address: &String| {
-            let mut connection = self.connect(address).await?;
-            let name = Self::reply(address, connection.status(v1::Empty {})).await?.name;
-            Ok((name, address.clone(), connection))
-        };
-        for result in join_all(self.addresses.iter().map(summon)).await {
-            match result {
-                Ok(agent) => agents.push(agent),
-                Err(error) => errors.push(error),
-            }
-        }
-        // Every writer starts at the same agent, where the compare-and-swap then orders them.
-        agents.sort_by(|left, right| left.0.cmp(&right.0));
-        let mut best: Option<(Reason, v1::WriteEntryReply)> = None;
-        for (_, address, mut connection) in agents {
-            let reply = Self::reply(&address, connection.write_entry(request.clone())).await?;
-            let refusals = reply.outcome.iter().flat_map(|outcome| &outcome.refusals);
-            let Some(reason) = refusals.map(v1::Refusal::reason).max() else {
-                return Ok(reply);
-            };
-            if reason > Reason::Recovering {
-                return Ok(reply);
-            }
-            request.expected_revision = reply.revision;
-            if best.as_ref().is_none_or(|(best, _)| reason >= *best) {
-                best = Some((reason, reply));
-            }
-        }
-        best.map(|(_, reply)| reply).ok_or_else(|| Error::of_all(errors))
     }
 }

@@ -1,0 +1,65 @@
+//! The calls that issue, renew and revoke certificates.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use pontoon_proto::v1;
+use tonic::Status;
+
+use super::access::{Caller, certificate, controller};
+use super::admin::rule;
+use crate::agent::Agent;
+use crate::ledger::Decision;
+use crate::pki::{self, Scope};
+
+fn pki_status(error: pki::Error) -> Status {
+    match error {
+        pki::Error::Invalid(problem) => Status::invalid_argument(problem),
+        other => Status::failed_precondition(other.to_string()),
+    }
+}
+
+pub async fn issue(agent: &Arc<Agent>, issue: v1::IssueRequest) -> Result<v1::IssueReply, Status> {
+    let scope = if issue.owner.is_empty() { Scope::Admin } else { Scope::Owner(controller(&issue.owner)?) };
+    let validity = Duration::from_secs(issue.validity_seconds);
+    let authority = agent.pki.authority().map_err(pki_status)?;
+    let issued = authority.sign(&issue.signing_request, &issue.subject, &scope, validity, Timestamp::now());
+    let issued = issued.map_err(pki_status)?;
+    let certificate = certificate(&issued.identity);
+    // Stored before it is handed out, so that there is no certificate that cannot be listed.
+    let spread = rule(agent, Decision::Issued(certificate.clone()), false).await?;
+    Ok(v1::IssueReply {
+        certificate_pem: issued.pem,
+        ca_pem: agent.pki.ca_pem(),
+        certificate: Some(certificate),
+        spread: Some(spread),
+    })
+}
+
+pub async fn revoke(
+    agent: &Arc<Agent>,
+    caller: &Caller,
+    revoke: v1::RevokeCertificateRequest,
+) -> Result<v1::Spread, Status> {
+    let serial = pki::parse_serial(&revoke.serial).map_err(pki_status)?;
+    if serial == caller.0.serial {
+        return Err(Status::failed_precondition(
+            "that is the certificate in use, and revoking it would lock you out: issue another, and revoke with that",
+        ));
+    }
+    if serial == agent.pki.identity().serial {
+        return Err(Status::failed_precondition(
+            "that is the agent's own certificate: replace it first, then revoke it",
+        ));
+    }
+    rule(agent, Decision::RevokedCertificate(serial), false).await
+}
+
+pub async fn renew(
+    _agent: &Arc<Agent>,
+    _caller: &Caller,
+    _renew: v1::RenewRequest,
+) -> Result<v1::IssueReply, Status> {
+    Err(Status::unimplemented("this agent renews no certificates"))
+}
