@@ -1,12 +1,18 @@
 //! `lbagent check`: everything that would keep the agent from serving, in one run that changes nothing.
 
+pub(crate) mod config_file;
+pub(crate) mod control;
+pub(crate) mod obstacles;
+pub mod reload;
+
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use jiff::Timestamp;
-use nix::unistd::{AccessFlags, access};
 
+use self::config_file::ConfigFile;
+use self::control::{Request, Running};
 use crate::config::{Config, DEFAULT_PATH, Draft};
 use crate::{kernel, pki};
 
@@ -46,6 +52,7 @@ pub fn run(args: Args) -> ExitCode {
     let mut findings = Findings::default();
     let config = check_files(&mut findings, &args);
     if !args.config_only {
+        compare_with_agent(&mut findings, &ConfigFile::new(&args.config));
         for requirement in kernel::requirements(config.as_ref()) {
             match requirement.unmet {
                 None => findings.add(Level::Ok, [requirement.name]),
@@ -84,9 +91,9 @@ fn check_files(findings: &mut Findings, args: &Args) -> Option<Config> {
         describe(findings, config);
     }
     if !args.config_only {
+        let last_good = ConfigFile::new(&args.config).last_good().map(|version| version.config);
+        findings.add(Level::Error, obstacles::in_container(config, last_good.as_ref()));
         check_certificates(findings, config);
-        findings.add(Level::Error, unwritable("dbDir", &config.db_dir));
-        findings.add(Level::Error, unwritable("runDir", &config.run_dir));
     }
     draft.finish().ok()
 }
@@ -129,42 +136,38 @@ fn describe(findings: &mut Findings, config: &Config) {
     }
 }
 
+/// What is not among the obstacles.
 fn check_certificates(findings: &mut Findings, config: &Config) {
-    let auth = &config.grpc.auth;
-    let report = pki::inspect(auth, Timestamp::now());
-    findings.add(Level::Error, &report.errors);
+    let report = pki::inspect(&config.grpc.auth, Timestamp::now());
+    findings.add(Level::Error, &report.out_of_date);
     findings.add(Level::Warning, &report.warnings);
-    if !report.errors.is_empty() {
-        return;
-    }
-    findings.add(Level::Ok, [format!("certificate for {}", report.hosts.join(", "))]);
-    if config.group.is_some() && !report.can_issue {
-        let path = auth.ca_key.display();
-        findings.add(
-            Level::Error,
-            [format!("an agent in a group needs the CA's key: copy it from a peer to {path}")],
-        );
-    }
-    let members =
-        config.group.iter().flat_map(|group| group.members.iter().filter(|it| it.name == group.name));
-    for host in members.map(|me| me.host()) {
-        let wildcard = host.split_once('.').map(|(_, domain)| format!("*.{domain}"));
-        if !report.hosts.iter().any(|it| it.eq_ignore_ascii_case(host) || Some(it) == wildcard.as_ref()) {
-            let path = auth.cert.display();
-            let error =
-                format!("{path} does not name {host}, so peers refuse it: remove it and run `lbagent init`");
-            findings.add(Level::Error, [error]);
-        }
+    if report.errors.is_empty() && report.out_of_date.is_none() {
+        findings.add(Level::Ok, [format!("certificate for {}", report.hosts.join(", "))]);
     }
 }
 
-/// The agent makes its directories, so one that is missing only needs a parent that can be written to.
-fn unwritable(key: &str, directory: &Path) -> Option<String> {
-    let nearest = directory.ancestors().find(|path| path.exists())?;
-    let shown = nearest.display();
-    if !nearest.is_dir() {
-        return Some(format!("{key}: {shown} is not a directory: name another place"));
+/// Says so if the file is not what serves.
+fn compare_with_agent(findings: &mut Findings, file: &ConfigFile) {
+    let reload = "run `systemctl reload lbagent`";
+    let Ok(version) = file.read() else {
+        let path = file.last_good_path();
+        let stand_in = format!("until this file is corrected, the agent starts with {}", path.display());
+        return findings.add(Level::Warning, file.last_good().map(|_| stand_in));
+    };
+    match control::ask(file, Request::Describe) {
+        Ok(Running { failed: Some(failed), .. }) if failed.digest == version.digest() => findings.add(
+            Level::Error,
+            [format!(
+                "the agent could not start with this file: {}\nremedy: mend that, and {reload}",
+                failed.cause
+            )],
+        ),
+        Ok(running) if running.digest != version.digest() => {
+            findings.add(
+                Level::Warning,
+                [format!("the agent runs with an earlier version of this file: {reload}")],
+            );
+        }
+        _ => {}
     }
-    let cause = access(nearest, AccessFlags::W_OK).err()?.desc();
-    Some(format!("{key}: cannot write to {shown} ({cause}): run as root, or name another place"))
 }

@@ -1,5 +1,8 @@
 //! `lbagent run`: start-up and shutdown.
 
+mod fallback;
+mod restart;
+
 use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,8 +14,12 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
+use self::fallback::Choice;
+use self::restart::Restart;
 use super::start::{spawn_tasks, start};
 use super::{Agent, heap};
+use crate::check::config_file::ConfigFile;
+use crate::check::control::{self, FailedStart};
 use crate::config::{self, Config};
 use crate::{ha, metrics};
 
@@ -44,6 +51,13 @@ enum LogFormat {
     Json,
 }
 
+/// Why the agent stops serving.
+enum End {
+    Stop,
+    Reload,
+    Failed(FailedStart),
+}
+
 pub fn run(args: Args) -> Result<()> {
     let filter = EnvFilter::try_new(&args.log).context("--log is not a level such as info or debug")?;
     let colour = std::io::stderr().is_terminal();
@@ -52,31 +66,60 @@ pub fn run(args: Args) -> Result<()> {
         LogFormat::Text => logger.with_ansi(colour).init(),
         LogFormat::Json => logger.json().flatten_event(true).init(),
     }
-    let config = Config::load(&args.config)?;
     heap::use_one_arena();
+    let (restart, failed) = Restart::prepare()?;
+    let choice = Choice::make(ConfigFile::new(&args.config), failed)?;
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
         .thread_keep_alive(heap::THREAD_LINGER)
         .enable_all()
         .build()?;
-    let result = runtime.block_on(serve(config));
+    let end = runtime.block_on(serve(choice));
     runtime.shutdown_timeout(Duration::from_secs(2));
-    result
+    match end? {
+        End::Stop => Ok(()),
+        End::Reload => match restart.exec(None)? {},
+        End::Failed(failed) => match restart.exec(Some(failed))? {},
+    }
 }
 
-async fn serve(config: Config) -> Result<()> {
+/// The agent with the listeners of its API and its metrics.
+async fn start_listening(config: Config) -> Result<(Arc<Agent>, TcpListener, Option<TcpListener>)> {
+    let agent = start(config).await?;
+    let listen = async |address, keys| {
+        TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}: check {keys}"))
+    };
+    let api = listen(agent.config.grpc.listen, "grpc.listen and grpc.port").await?;
+    let metrics = match agent.config.metrics {
+        Some(address) => Some(listen(address, "metrics.listen").await?),
+        None => None,
+    };
+    Ok((agent, api, metrics))
+}
+
+async fn serve(choice: Choice) -> Result<End> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut hang_up = signal(SignalKind::hangup())?;
-    let agent = start(config).await?;
-    let address = agent.config.grpc.listen;
-    let listener = TcpListener::bind(address).await;
-    let listener =
-        listener.with_context(|| format!("cannot listen on {address}: check grpc.listen and grpc.port"))?;
-    let api = tokio::spawn(crate::api::serve(agent.clone(), listener));
-    if let Some(address) = agent.config.metrics {
-        let listener = TcpListener::bind(address).await;
-        let listener =
-            listener.with_context(|| format!("cannot listen on {address}: check metrics.listen"))?;
+    // Before the API's port opens, so that whoever has seen that can reload. Requests wait until the agent serves.
+    let control = control::Listener::bind(&choice.file);
+    let (agent, api, metrics) = match start_listening(choice.version.config.clone()).await {
+        Ok(started) => started,
+        Err(error) if choice.has_fallback => {
+            tracing::warn!("going back to the last good config: {error:#}");
+            return Ok(End::Failed(FailedStart {
+                digest: choice.version.digest(),
+                cause: format!("{error:#}"),
+            }));
+        }
+        Err(error) => {
+            choice.fault().inspect(|fault| tracing::error!("{fault}"));
+            return Err(error);
+        }
+    };
+    let running = choice.running();
+    tokio::spawn(choice.follow(agent.faults.clone()));
+    let api = tokio::spawn(crate::api::serve(agent.clone(), api));
+    if let Some(listener) = metrics {
         tokio::spawn(metrics::serve(agent.clone(), listener));
     }
     if let Some(limit) = sd_notify::watchdog_enabled() {
@@ -84,13 +127,26 @@ async fn serve(config: Config) -> Result<()> {
     }
     tokio::spawn(agent.pki.clone().maintain());
     spawn_tasks(&agent);
-    tracing::info!(version = env!("CARGO_PKG_VERSION"), "serving on {address}");
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), "serving on {}", agent.config.grpc.listen);
     drop(sd_notify::notify(&[NotifyState::Ready]));
 
+    let reload = async {
+        match control {
+            Ok(control) => control.until_reload(&running).await,
+            Err(error) => {
+                tracing::warn!("`lbagent reload` cannot reach this agent ({error}): restart it instead");
+                std::future::pending().await
+            }
+        }
+    };
     let hand_over = tokio::select! {
         _ = terminate.recv() => true,
         _ = interrupt.recv() => true,
         _ = hang_up.recv() => false,
+        () = reload => {
+            tracing::info!("reloading; the kernel goes on carrying traffic");
+            return Ok(End::Reload);
+        }
         ended = api => bail!("the API has stopped: {ended:?}"),
     };
     drop(sd_notify::notify(&[NotifyState::Stopping]));
@@ -103,7 +159,7 @@ async fn serve(config: Config) -> Result<()> {
         }
     }
     tracing::info!("stopping; the kernel goes on carrying traffic");
-    Ok(())
+    Ok(End::Stop)
 }
 
 /// Passes through the ledger's lock and the kernel's thread, so that systemd notices if either is stuck.

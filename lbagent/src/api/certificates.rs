@@ -22,6 +22,12 @@ fn pki_status(error: pki::Error) -> Status {
 
 pub async fn issue(agent: &Arc<Agent>, issue: v1::IssueRequest) -> Result<v1::IssueReply, Status> {
     let scope = if issue.owner.is_empty() { Scope::Admin } else { Scope::Owner(controller(&issue.owner)?) };
+    if matches!(&scope, Scope::Owner(owner) if owner.cluster().is_some()) {
+        return Err(Status::invalid_argument(
+            "an owner that ends in @ and a UUID names one of several clusters that hold the same certificate: \
+             give the ID before the @, or another",
+        ));
+    }
     let validity = Duration::from_secs(issue.validity_seconds);
     let authority = agent.pki.authority().map_err(pki_status)?;
     let issued = authority.sign(&issue.signing_request, &issue.subject, &scope, validity, Timestamp::now());
@@ -57,9 +63,24 @@ pub async fn revoke(
 }
 
 pub async fn renew(
-    _agent: &Arc<Agent>,
-    _caller: &Caller,
-    _renew: v1::RenewRequest,
+    agent: &Arc<Agent>,
+    caller: &Caller,
+    _: v1::RenewRequest,
 ) -> Result<v1::IssueReply, Status> {
-    Err(Status::unimplemented("this agent renews no certificates"))
+    let authority = agent.pki.authority().map_err(pki_status)?;
+    let renewed = authority.renew_client(&caller.0, Timestamp::now()).map_err(pki_status)?;
+    let certificate = certificate(&renewed.identity);
+    let extends = |known: &v1::Certificate| {
+        known.serial != certificate.serial || known.not_after < certificate.not_after
+    };
+    let is_news = agent.state().await.ledger.certificates().all(extends);
+    // The serial can be listed and revoked already, so a full disk need not let the certificate run out.
+    let spread =
+        if is_news { rule(agent, Decision::Issued(certificate.clone()), false).await.ok() } else { None };
+    Ok(v1::IssueReply {
+        certificate_pem: renewed.pem,
+        ca_pem: agent.pki.ca_pem(),
+        certificate: Some(certificate),
+        spread,
+    })
 }

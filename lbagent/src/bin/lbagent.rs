@@ -16,6 +16,8 @@ enum Command {
     Check(check::Args),
     /// Build the network and serve. SIGTERM hands over to a peer first; SIGHUP exits without a handover
     Run(agent::Args),
+    /// Have the running agent take up its settings, with no failover. Settings that cannot be used are refused
+    Reload(check::reload::Args),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// Print the manual page, or write one for each command
@@ -30,6 +32,7 @@ fn main() -> ExitCode {
         Command::Init(args) => init::run(*args),
         Command::Check(args) => return check::run(args),
         Command::Run(args) => agent::run(args),
+        Command::Reload(args) => check::reload::run(args),
         Command::Completions { shell } => completions(shell),
         Command::Man { dir } => man(dir.as_deref()).context("cannot write the manual"),
     };

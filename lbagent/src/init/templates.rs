@@ -46,7 +46,7 @@ pub fn lbmanager(settings: &Settings, in_default_dir: bool) -> Result<String> {
     };
     Ok(format!(
         "\
-# Relative paths start at this file's directory. After a change, run `lbagent check` and restart the agent.
+# Relative paths start at this file's directory. After a change, run `systemctl reload lbagent`.
 grpc:
   listen: 0.0.0.0
   port: {port}

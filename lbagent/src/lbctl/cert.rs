@@ -1,15 +1,15 @@
 //! `lbctl cert`.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use jiff::Timestamp;
 use pontoon_proto::input::parse_duration;
-use pontoon_proto::{Invalid, quoted, v1};
+use pontoon_proto::{Invalid, client, quoted, v1};
 use serde::Serialize;
 
 use super::diagnose::{Kind, Problem};
-use super::exit::{Exit, Result};
+use super::exit::{Exit, Failure, Result};
 use super::output::{self, join};
 use super::session::{Agent, Session, behind};
 use super::view::filled;
@@ -151,6 +151,7 @@ async fn issue(session: &Session, Issue { name, admin, validity, dir }: Issue) -
         validity_seconds: validity.as_secs(),
     };
     let reply = session.group.any(async |mut agent| agent.issue_certificate(request.clone()).await).await;
+    let reply = reply.map_err(Failure::from).and_then(|reply| still_valid(reply, validity));
     let reply = reply.inspect_err(|_| _ = std::fs::remove_file(dir.join(&key)))?;
     files::create(&dir.join(&cert), &reply.certificate_pem, files::PUBLIC)?;
     // Another `cert issue` may be writing to the same folder.
@@ -176,6 +177,39 @@ async fn issue(session: &Session, Issue { name, admin, validity, dir }: Issue) -
             ("Files", join(files.iter().map(|file| file.display()), " ")),
         ])
     })
+}
+
+/// An agent whose clock is far behind issues certificates that expire once it is set.
+fn still_valid(reply: v1::IssueReply, validity: Duration) -> Result<v1::IssueReply> {
+    let end = reply.certificate.as_ref().and_then(|it| output::time(it.not_after)).unwrap_or(Timestamp::MAX);
+    let overdue = Timestamp::now().duration_since(end);
+    if overdue.is_positive() && overdue.unsigned_abs() + validity > client::BACKDATING {
+        return Err(Exit::Failed.because(format!(
+            "the agent issued a certificate that ended on {}: set its clock or this machine's, and try again",
+            end.strftime("%Y-%m-%d %H:%M UTC")
+        )));
+    }
+    Ok(reply)
+}
+
+/// Renews lbctl's own certificate in its file.
+pub async fn renew_if_due(path: &Path, agent: &Agent) -> Result {
+    let file = Pem::read(path)?;
+    let is_due = client::Certificate::from_pem(&file.certificate_text())
+        .is_some_and(|it| it.is_due(SystemTime::now()));
+    // Or the agents would list an end that this file does not have.
+    if !is_due || !files::is_replaceable(path) {
+        return Ok(());
+    }
+    let reply =
+        agent.call(async |mut agent| agent.renew_certificate(v1::RenewRequest::default()).await).await?;
+    let (old, new) = (file.certificates()?.remove(0), Pem::parse(reply.certificate_pem.as_bytes(), path)?);
+    // Somebody may have put another certificate there meanwhile.
+    if Identity::of(&new.certificates()?[0])?.serial == Identity::of(&old)?.serial && Pem::read(path)? == file
+    {
+        files::replace(path, &file.replacing(&old, &new.certificate_text()))?;
+    }
+    Ok(())
 }
 
 async fn list(session: &Session, agent: &Agent) -> Result<Vec<Certificate>> {

@@ -1,5 +1,7 @@
 //! The connection to a group of agents, and the choice of which one to ask.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use jiff::Timestamp;
@@ -8,6 +10,7 @@ use pontoon_proto::v1;
 use pontoon_proto::{Name, OwnerId};
 use tonic::{Response, Status};
 
+use super::cert;
 use super::cli::Global;
 use super::exit::{Exit, Result};
 use super::output::{self, Format};
@@ -23,6 +26,7 @@ pub struct Session {
     pub format: Format,
     /// `--owner`.
     pub owner: Option<OwnerId>,
+    has_tried_renewal: AtomicBool,
 }
 
 /// An agent that has answered.
@@ -47,12 +51,19 @@ impl Session {
         // Once it has expired, the agent's refusal says so.
         if let Some(when) = identity.expiry_warning(now).filter(|_| identity.not_after > now) {
             output::warn(format!(
-                "{} {when}: get another with `lbctl cert issue`",
+                "{} {when}: unless it can be written to and so renews itself, get another with `lbctl cert issue`",
                 credentials.cert.display()
             ));
         }
         let group = Group::new(addresses, credentials.clone());
-        Ok(Self { group, credentials, identity, format: options.output, owner: options.owner.clone() })
+        Ok(Self {
+            group,
+            credentials,
+            identity,
+            format: options.output,
+            owner: options.owner.clone(),
+            has_tried_renewal: AtomicBool::default(),
+        })
     }
 
     /// Whose load balancers are changed.
@@ -69,12 +80,17 @@ impl Session {
         let (mut other, mut errors) = (None, Vec::new());
         while let Some(answer) = calls.next().await {
             match answer {
-                Ok(agent) if agent.is_active() => return Ok(agent),
+                Ok(agent) if agent.is_active() => {
+                    other = Some(agent);
+                    break;
+                }
                 Ok(agent) => other = other.or(Some(agent)),
                 Err(error) => errors.push(error),
             }
         }
-        other.ok_or_else(|| client::Error::All(errors).into())
+        let agent = other.ok_or(client::Error::All(errors))?;
+        self.renew(&agent).await;
+        Ok(agent)
     }
 
     /// Fails unless at least one agent answers.
@@ -94,7 +110,15 @@ impl Session {
                 client::Error::All(survey.silent.into_iter().map(|(_, error)| error).collect()).into()
             );
         }
+        self.renew(&survey.agents[0]).await;
         Ok(survey)
+    }
+
+    /// A certificate that cannot be renewed is warned of in its last month, so a failure needs no word before.
+    async fn renew(&self, agent: &Agent) {
+        if !self.has_tried_renewal.swap(true, Ordering::Relaxed) {
+            drop(cert::renew_if_due(&self.credentials.cert, agent).await);
+        }
     }
 
     async fn reach(&self, address: &str) -> std::result::Result<Agent, client::Error> {

@@ -4,9 +4,10 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use pontoon_proto::client::BACKDATING;
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName, DnType,
-    ExtendedKeyUsagePurpose, IsCa, Issuer, KeyUsagePurpose, PublicKeyData, SanType,
+    ExtendedKeyUsagePurpose, IsCa, Issuer, KeyUsagePurpose, PublicKeyData, SanType, SubjectPublicKeyInfo,
 };
 use ring::rand::{SecureRandom, SystemRandom};
 use rustls::pki_types::CertificateDer;
@@ -16,8 +17,6 @@ use x509_parser::prelude::GeneralName;
 use super::pem::Pem;
 use super::{CA_VALIDITY, Error, Identity, Key, SERVER_VALIDITY, Scope, identity};
 
-/// A new certificate is already valid on a machine whose clock is this far behind.
-const BACKDATING: Duration = Duration::from_hours(1);
 /// X.509's limit for a common name.
 const MAX_SUBJECT: usize = 64;
 
@@ -81,21 +80,38 @@ impl Authority {
         validity: Duration,
         now: Timestamp,
     ) -> Result<Issued, Error> {
-        let mut params = params(subject, validity, now)?;
-        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
-        if let Some(uri) = scope.uri() {
-            params.subject_alt_names = vec![SanType::URI(uri.try_into().map_err(Error::Sign)?)];
+        self.issue(&client_params(subject, scope, validity, now)?, key)
+    }
+
+    /// Gives a client's certificate its whole lifetime again. A clock that is behind never shortens it.
+    ///
+    /// The serial stays, so a revocation covers every renewal. The key stays, so a renewal is no secret, and several
+    /// holders of one certificate can each get their own.
+    pub fn renew_client(&self, old: &Identity, now: Timestamp) -> Result<Issued, Error> {
+        if !self.has_signed(&old.der) {
+            return Err(Error::NoAuthority("it lacks the key of the CA that issued this one".into()));
         }
-        self.issue(&params, key)
+        let parsed = identity::parse(&old.der)?;
+        let key = SubjectPublicKeyInfo::from_der(parsed.public_key().raw).map_err(Error::Sign)?;
+        let subject: String = old.subject.chars().take(MAX_SUBJECT).collect();
+        let subject = if subject.trim().is_empty() { &old.serial } else { &subject };
+        let mut params = client_params(subject, &old.scope, CA_VALIDITY, now)?;
+        let (start, end) = (date(old.not_before)?, date(old.not_after)?);
+        params.not_before = params.not_before.max(start);
+        params.not_after = end.saturating_add(params.not_before - start).min(params.not_after).max(end);
+        params.serial_number = Some(parsed.raw_serial().to_vec().into());
+        self.issue(&params, &key)
     }
 
     /// Issues an agent's certificate, which is also its client certificate towards its peers.
     pub fn server(&self, key: &Key, hosts: &[String], now: Timestamp) -> Result<Issued, Error> {
-        let subject = hosts.first().map_or("lbagent".to_owned(), |host| format!("lbagent {host:.50}"));
-        let mut params = params(&subject, SERVER_VALIDITY, now)?;
-        params.subject_alt_names = CertificateParams::new(hosts).map_err(Error::Sign)?.subject_alt_names;
-        params.extended_key_usages =
-            vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+        self.issue(&server_params(hosts, now)?, key)
+    }
+
+    /// A clock that is behind never shortens it.
+    pub fn renew_server(&self, key: &Key, old: &Identity, now: Timestamp) -> Result<Issued, Error> {
+        let mut params = server_params(&hosts(&old.der)?, now)?;
+        params.not_after = params.not_after.max(date(old.not_after)?);
         self.issue(&params, key)
     }
 
@@ -137,6 +153,36 @@ pub(super) fn hosts(certificate: &CertificateDer<'_>) -> Result<Vec<String>, Err
     Ok(names.iter().flat_map(|names| &names.value.general_names).filter_map(host).collect())
 }
 
+fn client_params(
+    subject: &str,
+    scope: &Scope,
+    validity: Duration,
+    now: Timestamp,
+) -> Result<CertificateParams, Error> {
+    let mut params = params(subject, validity, now)?;
+    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+    if let Some(uri) = scope.uri() {
+        params.subject_alt_names = vec![SanType::URI(uri.try_into().map_err(Error::Sign)?)];
+    }
+    Ok(params)
+}
+
+fn server_params(hosts: &[String], now: Timestamp) -> Result<CertificateParams, Error> {
+    let subject = hosts.first().map_or("lbagent".to_owned(), |host| format!("lbagent {host:.50}"));
+    let mut params = params(&subject, SERVER_VALIDITY, now)?;
+    // So that clients accept it, however far our clock is ahead or theirs behind.
+    params.not_before = OffsetDateTime::UNIX_EPOCH;
+    params.subject_alt_names = CertificateParams::new(hosts).map_err(Error::Sign)?.subject_alt_names;
+    params.extended_key_usages =
+        vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+    Ok(params)
+}
+
+fn date(time: Timestamp) -> Result<OffsetDateTime, Error> {
+    OffsetDateTime::from_unix_timestamp(time.as_second())
+        .map_err(|_| Error::invalid("the clock is out of range"))
+}
+
 fn params(subject: &str, validity: Duration, now: Timestamp) -> Result<CertificateParams, Error> {
     if subject.trim().is_empty()
         || subject.chars().count() > MAX_SUBJECT
@@ -149,8 +195,7 @@ fn params(subject: &str, validity: Duration, now: Timestamp) -> Result<Certifica
     if validity < Duration::from_secs(1) || validity > CA_VALIDITY {
         return Err(Error::invalid("a certificate is valid for between a second and 7300 days"));
     }
-    let now = OffsetDateTime::from_unix_timestamp(now.as_second())
-        .map_err(|_| Error::invalid("the clock is out of range"))?;
+    let now = date(now)?;
     let mut serial = random::<16>()?;
     // Positive, and always of the same length.
     serial[0] = serial[0] & 0x3f | 0x40;
@@ -159,7 +204,8 @@ fn params(subject: &str, validity: Duration, now: Timestamp) -> Result<Certifica
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, subject);
     params.serial_number = Some(serial.to_vec().into());
-    params.not_before = now - BACKDATING;
+    // TLS libraries read no date before 1970, where a clock without a battery starts.
+    params.not_before = (now - BACKDATING).max(OffsetDateTime::UNIX_EPOCH);
     params.not_after = now + validity;
     params.is_ca = IsCa::ExplicitNoCa;
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature];

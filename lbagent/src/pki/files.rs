@@ -5,6 +5,8 @@ use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
+use nix::unistd::{AccessFlags, access};
+
 use super::Error;
 
 pub const PRIVATE: u32 = 0o600;
@@ -34,6 +36,12 @@ pub fn replace(path: &Path, content: &str) -> Result<(), Error> {
         })
     };
     write().map_err(|cause| Error::Write { path: path.to_owned(), cause })
+}
+
+/// Whether we may write to the file, and to the directory in which its replacement is made.
+pub fn is_replaceable(path: &Path) -> bool {
+    let writable = |path: &Path| access(path, AccessFlags::W_OK).is_ok();
+    fs::canonicalize(path).is_ok_and(|target| writable(&target) && writable(directory(&target)))
 }
 
 fn publish(

@@ -1,11 +1,12 @@
 //! What a certificate says about its holder.
 
 use std::fmt;
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use pontoon_proto::OwnerId;
 use rustls::pki_types::CertificateDer;
-use x509_parser::prelude::{GeneralName, X509Certificate};
+use x509_parser::prelude::{ASN1Time, GeneralName, X509Certificate};
 
 use super::{EXPIRY_WARNING, Error};
 
@@ -67,22 +68,26 @@ pub struct Identity {
     pub serial: String,
     /// The common name, or the whole subject if it has none.
     pub subject: String,
+    pub not_before: Timestamp,
     pub not_after: Timestamp,
+    pub(super) der: Arc<CertificateDer<'static>>,
 }
 
 impl Identity {
     /// Reads a certificate. It does not check who signed it.
-    pub fn of(certificate: &CertificateDer<'_>) -> Result<Self, Error> {
-        let certificate = parse(certificate)?;
+    pub fn of(der: &CertificateDer<'_>) -> Result<Self, Error> {
+        let certificate = parse(der)?;
         let subject = certificate.subject();
         let common_name = subject.iter_common_name().find_map(|name| name.as_str().ok());
         let subject = common_name.map_or_else(|| subject.to_string(), str::to_owned);
+        let time = |time: ASN1Time| Timestamp::from_second(time.timestamp()).unwrap_or(Timestamp::MAX);
         Ok(Self {
             scope: Scope::of(&certificate)?,
             serial: certificate.serial.to_str_radix(16),
             subject: subject.replace(char::is_control, "?"),
-            not_after: Timestamp::from_second(certificate.validity().not_after.timestamp())
-                .unwrap_or(Timestamp::MAX),
+            not_before: time(certificate.validity().not_before),
+            not_after: time(certificate.validity().not_after),
+            der: Arc::new(der.clone().into_owned()),
         })
     }
 

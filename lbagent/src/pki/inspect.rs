@@ -4,16 +4,18 @@ use std::os::unix::fs::MetadataExt;
 
 use jiff::Timestamp;
 
-use super::Error;
 use super::authority::{hosts, is_signed_by};
 use super::loaded::{Files, Loaded};
 use super::pem::Pem;
+use super::{Error, Identity};
 use crate::config::Auth;
 
 #[derive(Debug, Default)]
 pub struct Report {
     /// These keep the agent from starting.
     pub errors: Vec<String>,
+    /// Why clients refuse the agent's certificate at this time. The agent still starts.
+    pub out_of_date: Option<String>,
     pub warnings: Vec<String>,
     /// What the agent's certificate is good for.
     pub hosts: Vec<String>,
@@ -39,7 +41,20 @@ pub fn inspect(auth: &Auth, now: Timestamp) -> Report {
 
     report.hosts = hosts(&loaded.leaf).unwrap_or_default();
     report.can_issue = loaded.authority.is_ok();
-    report.warnings = loaded.expiry_warnings(now);
+    let Identity { not_before, not_after, .. } = loaded.identity;
+    // An agent renews an expired one as it starts.
+    if not_before > now || (not_after < now && loaded.renewer().is_none()) {
+        report.out_of_date = loaded.own_warning(now);
+    } else {
+        report.warnings.extend(loaded.own_warning(now));
+    }
+    report.warnings.extend(loaded.ca_warning(now));
+    if loaded.ca.as_ref().is_some_and(|ca| ca.not_before > now) {
+        let now = now.strftime("%Y-%m-%d %H:%M UTC");
+        report
+            .warnings
+            .push(format!("the clock says {now}, which is before the CA was made: check the host's clock"));
+    }
     if let Err(reason) = &loaded.authority {
         report.warnings.push(format!("the agent will neither issue nor renew certificates: {reason}"));
     }

@@ -10,6 +10,7 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{RootCertStore, ServerConfig};
 
 use super::pem::Pem;
+use super::verifier::AnyStart;
 use super::{Authority, Error, Identity, Key};
 use crate::config::Auth;
 
@@ -52,7 +53,7 @@ pub struct Loaded {
     pub leaf: CertificateDer<'static>,
     pub identity: Identity,
     /// The trusted CA that lasts longest.
-    ca: Option<Identity>,
+    pub ca: Option<Identity>,
     pub authority: Result<Arc<Authority>, String>,
 }
 
@@ -79,7 +80,7 @@ impl Loaded {
         let mut tls = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .map_err(|cause| unusable(&cause))?
-            .with_client_cert_verifier(verifier)
+            .with_client_cert_verifier(Arc::new(AnyStart(verifier)))
             .with_cert_resolver(Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain, key.tls()))));
         tls.ignore_client_order = true;
         tls.alpn_protocols = vec![b"h2".to_vec()];
@@ -100,17 +101,27 @@ impl Loaded {
     }
 
     pub fn expiry_warnings(&self, now: Timestamp) -> Vec<String> {
-        let own = self.identity.expiry_warning(now).map(|when| {
-            let remedy = match self.renewer() {
-                Some(_) => "a running agent renews it if it may write to that file",
-                None => "replace it, or put the key of the CA that issued it at `grpc.auth.caKey`",
-            };
-            format!("the agent's certificate {} {when}: {remedy}", self.files.cert.path().display())
+        self.own_warning(now).into_iter().chain(self.ca_warning(now)).collect()
+    }
+
+    pub fn own_warning(&self, now: Timestamp) -> Option<String> {
+        let start = self.identity.not_before;
+        let early = (start > now).then(|| {
+            format!(
+                "is not valid before {}, so a clock is wrong or was",
+                start.strftime("%Y-%m-%d %H:%M UTC")
+            )
         });
-        let ca = self.ca.as_ref().and_then(|ca| ca.expiry_warning(now)).map(|when| {
-            let path = self.files.ca.path().display();
-            format!("the CA's certificate {path} {when}: replace the CA, as docs/certificates.md describes")
-        });
-        own.into_iter().chain(ca).collect()
+        let when = early.or_else(|| self.identity.expiry_warning(now))?;
+        let remedy = match self.renewer() {
+            Some(_) => "a running agent renews it if it may write to that file",
+            None => "replace it, or put the key of the CA that issued it at `grpc.auth.caKey`",
+        };
+        Some(format!("the agent's certificate {} {when}: {remedy}", self.files.cert.path().display()))
+    }
+
+    pub fn ca_warning(&self, now: Timestamp) -> Option<String> {
+        let (when, path) = (self.ca.as_ref()?.expiry_warning(now)?, self.files.ca.path().display());
+        Some(format!("the CA's certificate {path} {when}: replace the CA, as docs/certificates.md describes"))
     }
 }

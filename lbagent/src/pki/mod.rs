@@ -13,6 +13,7 @@ pub mod pem;
 mod server;
 #[cfg(test)]
 mod tests;
+mod verifier;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -20,7 +21,7 @@ use std::time::Duration;
 
 pub use authority::{Authority, Issued};
 pub use identity::{Identity, Scope, parse_serial};
-pub use inspect::inspect;
+pub use inspect::{Report, inspect};
 pub use key::{Key, Request};
 pub use server::Pki;
 

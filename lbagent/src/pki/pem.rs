@@ -89,7 +89,7 @@ impl Pem {
     }
 
     /// The file's blocks, with `pem` in the place of the certificate `old`.
-    pub(super) fn replacing(&self, old: &CertificateDer<'_>, pem: &str) -> String {
+    pub fn replacing(&self, old: &CertificateDer<'_>, pem: &str) -> String {
         let is_old =
             |block: &str| CertificateDer::from_pem_slice(block.as_bytes()).is_ok_and(|der| der == *old);
         self.blocks.iter().map(|block| if is_old(block) { pem } else { block }).collect()

@@ -9,7 +9,6 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::authority::hosts;
 use super::loaded::{Files, Loaded};
 use super::{Authority, DAY, Error, Identity, files};
 use crate::config::Auth;
@@ -83,9 +82,10 @@ impl Pki {
     fn renew(&self, now: Timestamp) -> Result<(), Error> {
         let loaded = self.loaded();
         let left = loaded.identity.not_after.duration_since(now);
-        let due = left.is_negative() || left.unsigned_abs() < RENEW_BEFORE;
+        let due =
+            left.is_negative() || left.unsigned_abs() < RENEW_BEFORE || loaded.identity.not_before > now;
         let Some(authority) = due.then(|| loaded.renewer()).flatten() else { return Ok(()) };
-        let issued = authority.server(&loaded.key, &hosts(&loaded.leaf)?, now)?;
+        let issued = authority.renew_server(&loaded.key, &loaded.identity, now)?;
         files::replace(&self.auth.cert, &loaded.files.cert.replacing(&loaded.leaf, &issued.pem))?;
         info!(until = %issued.identity.not_after, "renewed the agent's certificate");
         self.reload()

@@ -161,7 +161,7 @@ async fn the_predecessors_files_work_and_its_expired_server_certificate_is_renew
 fn certificates_of_version_1_keep_their_meaning() {
     let read = |name: &str| Pem::read(&fixture("v1").join(name)).unwrap();
     let describe = |name| {
-        let Identity { scope, serial, subject, not_after } = identity_in(&read(name)).unwrap();
+        let Identity { scope, serial, subject, not_after, .. } = identity_in(&read(name)).unwrap();
         format!("{subject}, {scope}, {serial}, {not_after}")
     };
     assert_eq!(
@@ -195,6 +195,67 @@ fn renewal_keeps_the_key_that_shares_the_file_and_the_files_permissions() {
     assert_eq!(fs::metadata(&install.auth.cert).unwrap().mode() & 0o777, 0o640);
 }
 
+#[tokio::test]
+async fn a_clock_that_was_wrong_for_a_moment_locks_nobody_out() {
+    let now = Timestamp::now();
+    for wrong in [now + DAY * 365, now + DAY * 365 * 30, now - DAY * 365, Timestamp::UNIX_EPOCH] {
+        let install = Install::new();
+        let pki = Pki::load(&install.auth).unwrap();
+        let end = pki.identity().not_after;
+        pki.refresh(wrong);
+        let mut server = Server::start(&pki).await;
+        // The client's clock is right, and it has a certificate from that moment.
+        assert!(
+            server.connect(Some(&install.client(&Scope::Admin, wrong.max(now)))).await.is_ok(),
+            "{wrong}"
+        );
+        assert!(pki.identity().not_after >= end);
+        assert_eq!(pki.warnings(now), [""; 0]);
+    }
+}
+
+#[test]
+fn a_certificate_that_starts_in_the_future_is_an_error_until_the_agent_has_renewed_it() {
+    let (install, now) = (Install::new(), Timestamp::now());
+    let key = Pem::read(&install.auth.key).unwrap().key().unwrap();
+    let early =
+        install.authority().client(&key, "lbagent", &Scope::Admin, SERVER_VALIDITY, now + DAY * 365).unwrap();
+    fs::write(&install.auth.cert, early.pem).unwrap();
+    assert!(inspect(&install.auth, now).out_of_date.unwrap().contains("is not valid before"));
+
+    let renewed = Pki::load(&install.auth).unwrap().identity();
+    assert!(renewed.not_before < now && renewed.not_after == early.identity.not_after);
+    assert_eq!(inspect(&install.auth, now).out_of_date, None);
+}
+
+#[test]
+fn a_clients_renewal_changes_only_its_dates_and_never_for_the_worse() {
+    let (install, issued) = (Install::new(), Timestamp::from_second(2_000_000_000).unwrap());
+    let client = install.client(&Scope::Owner("prod".parse().unwrap()), issued);
+    let old = identity_in(&client).unwrap();
+    let renew = |old: &Identity, now| install.authority().renew_client(old, now).unwrap().identity;
+
+    let new = renew(&old, issued + DAY / 2);
+    assert_eq!((&new.scope, &new.serial, &new.subject), (&old.scope, &old.serial, &old.subject));
+    assert!(client.key().unwrap().belongs_to(&new.der));
+    assert_eq!(new.not_after, issued + DAY / 2 + DAY);
+    assert_eq!(renew(&new, issued + DAY).not_after, issued + DAY * 2);
+    let behind = renew(&new, Timestamp::UNIX_EPOCH);
+    assert_eq!((behind.not_before, behind.not_after), (new.not_before, new.not_after));
+    assert!(Install::new().authority().renew_client(&old, issued).is_err());
+}
+
+#[tokio::test]
+async fn the_predecessors_client_certificate_can_be_renewed() {
+    let (install, now) = (Install::predecessor(), Timestamp::now());
+    let read = |name: &str| fs::read_to_string(fixture("predecessor").join(name)).unwrap();
+    let old = identity_in(&pem(&read("lbctl.pem"))).unwrap();
+    let renewed = install.authority().renew_client(&old, now).unwrap().pem + &read("lbctl-key.pem");
+    let mut server = Server::start(&Pki::load(&install.auth).unwrap()).await;
+    let new = server.connect(Some(&pem(&renewed))).await.unwrap().connect_info();
+    assert_eq!((new.scope, new.serial, new.subject), (old.scope, old.serial, old.subject));
+}
+
 #[test]
 fn without_the_cas_key_the_agent_serves_and_warns_a_month_ahead() {
     let install = Install::new();
@@ -207,6 +268,7 @@ fn without_the_cas_key_the_agent_serves_and_warns_a_month_ahead() {
     assert_eq!(pki.group_secret(), None);
     assert_eq!(pki.warnings(end - DAY * 32), [""; 0]);
     assert!(pki.warnings(end - DAY * 30)[0].contains("cert.pem expires on"));
+    assert!(inspect(&install.auth, end + DAY).out_of_date.unwrap().contains("cert.pem expired on"));
 }
 
 #[tokio::test]

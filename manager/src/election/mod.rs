@@ -40,6 +40,11 @@ impl Leadership {
         Self(None)
     }
 
+    /// The Lease as `namespace/name`. Empty without an election.
+    pub fn lease_name(&self) -> &str {
+        self.0.as_ref().map_or("", |elector| &elector.0.qualified_name)
+    }
+
     /// Proves that no other process had become the leader when this was called.
     ///
     /// Local timers cannot show that, since a paused VM does not see time pass. This is a quorum read
@@ -59,6 +64,7 @@ pub(crate) struct Elector(Arc<Candidacy>);
 struct Candidacy {
     leases: Api<Lease>,
     name: String,
+    qualified_name: String,
     identity: String,
     timing: Timing,
     ended: CancellationToken,
@@ -77,6 +83,7 @@ impl Elector {
         Self(Arc::new(Candidacy {
             leases: Api::namespaced(client.clone(), namespace),
             name: name.to_owned(),
+            qualified_name: format!("{namespace}/{name}"),
             identity: format!("{}_{}", host.to_string_lossy(), uuid::Uuid::new_v4()),
             timing,
             ended: CancellationToken::new(),

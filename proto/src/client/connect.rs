@@ -13,7 +13,7 @@ use tokio_rustls::TlsConnector;
 use tonic::transport::{Channel, Endpoint};
 
 use super::identity::{Identity, Part};
-use super::{Error, root_cause};
+use super::{Error, Renewed, root_cause};
 use crate::limits;
 use crate::v1::agent_client::AgentClient;
 
@@ -24,9 +24,9 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const PING_INTERVAL: Duration = Duration::from_secs(2);
 const PING_TIMEOUT: Duration = Duration::from_secs(8);
 
-pub async fn connect(address: &str, identity: &Identity) -> Result<Connection, Error> {
+pub async fn connect(address: &str, identity: &Identity, renewed: &Renewed) -> Result<Connection, Error> {
     let unreachable = |cause: String| Error::Unreachable { address: address.into(), cause };
-    let connector = TlsConnector::from(Arc::new(identity.tls_config()?));
+    let connector = TlsConnector::from(Arc::new(identity.tls_config(renewed)?));
     let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
     let name =
         ServerName::try_from(host.to_owned()).map_err(|_| unreachable("write it as host:port".into()))?;
@@ -72,7 +72,8 @@ fn explain(error: &rustls::Error, identity: &Identity) -> String {
     match error {
         rustls::Error::AlertReceived(AlertDescription::CertificateExpired) => {
             format!(
-                "the agent says that {cert} has expired or is not valid yet: get another with `lbctl cert issue`"
+                "the agent says that {cert} has expired or is not valid yet: check its clock, or get another with \
+                 `lbctl cert issue`"
             )
         }
         rustls::Error::AlertReceived(alert) => format!(
@@ -83,6 +84,9 @@ fn explain(error: &rustls::Error, identity: &Identity) -> String {
         ) => {
             format!("its certificate is not from the CA in {ca}: use the agent's own ca.pem")
         }
+        rustls::Error::InvalidCertificate(
+            cause @ (CertificateError::ExpiredContext { .. } | CertificateError::NotValidYetContext { .. }),
+        ) => format!("its certificate is not acceptable: {cause}; check its clock and this machine's"),
         rustls::Error::InvalidCertificate(cause) => format!("its certificate is not acceptable: {cause}"),
         other => format!("{other}; check that this is an agent's port"),
     }

@@ -7,7 +7,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore};
 
-use super::Error;
+use super::{Error, Renewed};
 use crate::input;
 
 /// Paths of PEM files. They are read for each connection, so rotating them needs no restart.
@@ -80,18 +80,19 @@ impl Identity {
         Ok((items.next().ok_or_else(|| wrong(&format!("it holds no {what} in PEM form")))?, items.collect()))
     }
 
-    pub fn tls_config(&self) -> Result<ClientConfig, Error> {
-        let certificates = |part| {
-            self.read::<CertificateDer>(part, "certificate").map(|(first, rest)| [vec![first], rest].concat())
-        };
+    pub fn certificates(&self, part: Part) -> Result<Vec<CertificateDer<'static>>, Error> {
+        self.read(part, "certificate").map(|(first, rest)| [vec![first], rest].concat())
+    }
+
+    pub fn tls_config(&self, renewed: &Renewed) -> Result<ClientConfig, Error> {
         let mut roots = RootCertStore::empty();
-        if roots.add_parsable_certificates(certificates(Part::Ca)?).0 == 0 {
+        if roots.add_parsable_certificates(self.certificates(Part::Ca)?).0 == 0 {
             return Err(Error::Credentials(format!(
                 "{} holds no usable CA certificate",
                 self.name(Part::Ca)
             )));
         }
-        let chain = certificates(Part::Cert)?;
+        let chain = self.certificates(Part::Cert)?.into_iter().map(|der| renewed.in_place_of(der)).collect();
         let (key, _) = self.read::<PrivateKeyDer>(Part::Key, "unencrypted private key")?;
         #[expect(deprecated, reason = "ring is the one provider that this workspace builds")]
         let provider = rustls::crypto::ring::default_provider();

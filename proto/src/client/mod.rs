@@ -6,6 +6,7 @@ mod endpoint;
 mod identity;
 mod link;
 mod owner;
+mod renewal;
 mod write;
 
 use std::sync::Arc;
@@ -18,6 +19,7 @@ use futures::future::join_all;
 use identity::Identity;
 pub use identity::{Credentials, Pems};
 pub use owner::{Owner, Unreachable};
+pub use renewal::{BACKDATING, Certificate, Renewed};
 use tonic::{Code, Response, Status};
 
 /// An agent that has vanished is noticed much sooner, by HTTP/2 pings.
@@ -67,6 +69,7 @@ fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
 pub struct Group {
     addresses: Arc<[String]>,
     identity: Arc<Identity>,
+    renewed: Renewed,
 }
 
 impl Group {
@@ -88,7 +91,12 @@ impl Group {
                 unique.push(address);
             }
         }
-        Self { addresses: unique.into(), identity: identity.into() }
+        Self { addresses: unique.into(), identity: identity.into(), renewed: Renewed::default() }
+    }
+
+    /// Shows what is in `renewed` in place of the certificate that it renews.
+    pub fn with_renewal(self, renewed: Renewed) -> Self {
+        Self { renewed, ..self }
     }
 
     /// With their ports.
@@ -97,7 +105,7 @@ impl Group {
     }
 
     pub async fn connect(&self, address: &str) -> Result<Connection, Error> {
-        connect::connect(address, &self.identity).await
+        connect::connect(address, &self.identity, &self.renewed).await
     }
 
     /// Awaits a call that was made on a connection to `address`.

@@ -1,0 +1,198 @@
+//! Which version of the config the agent starts with, and whether it could start with the file as it is now.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+
+use crate::agent::{Fault, Faults};
+use crate::check::config_file::{ConfigFile, Version};
+use crate::check::control::{FailedStart, Running};
+use crate::check::obstacles;
+
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
+/// How long a verdict on a changed file stands. Its cause, such as a missing interface, may come and go.
+const VERDICT_LIFETIME: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub struct Choice {
+    pub file: ConfigFile,
+    pub version: Version,
+    /// Whether there is a last good version, other than this one, to fall back on.
+    pub has_fallback: bool,
+    /// Why the file itself was passed over.
+    refusal: Option<String>,
+    failed: Option<FailedStart>,
+}
+
+impl Choice {
+    /// `failed` is what the previous program of this process could not start with.
+    pub fn make(file: ConfigFile, failed: Option<FailedStart>) -> Result<Self> {
+        let last_good = file.last_good();
+        let usable = file.read().and_then(|version| {
+            if let Some(failed) = failed.as_ref().filter(|failed| failed.digest == version.digest()) {
+                bail!("{}", failed.cause);
+            }
+            if let Some(last_good) = last_good.as_ref().filter(|it| it.config != version.config) {
+                let found = obstacles::in_container(&version.config, Some(&last_good.config));
+                ensure!(found.is_empty(), "{}", found.join("\n"));
+            }
+            Ok(version)
+        });
+        match (usable, last_good) {
+            (Ok(version), last_good) => {
+                let has_fallback = last_good.is_some_and(|it| it.config != version.config);
+                Ok(Self { file, version, has_fallback, refusal: None, failed: None })
+            }
+            (Err(error), Some(version)) => {
+                Ok(Self { file, version, has_fallback: false, refusal: Some(format!("{error:#}")), failed })
+            }
+            (Err(error), None) => Err(error),
+        }
+    }
+
+    pub fn running(&self) -> Running {
+        Running { digest: self.version.digest(), failed: self.failed.clone() }
+    }
+
+    /// Why the file was passed over, with the remedy.
+    pub fn fault(&self) -> Option<String> {
+        self.refusal.as_deref().map(|cause| self.explain(cause))
+    }
+
+    fn explain(&self, cause: &str) -> String {
+        format!(
+            "{} cannot be used, so the last good config serves, also after a reboot: {}. Correct it, and run \
+             `systemctl reload lbagent`",
+            self.file.path().display(),
+            cause.replace('\n', "; ")
+        )
+    }
+
+    /// Call it once the agent serves: it keeps this version as the last good one, and then judges every edit.
+    pub fn follow(self, faults: Arc<Faults>) -> impl Future<Output = ()> {
+        let mut watch = Watch { verdict: None, choice: self };
+        faults.set(Fault::Config, watch.unkept().or(watch.choice.fault()));
+        async move {
+            loop {
+                tokio::time::sleep(POLL_INTERVAL).await;
+                let Ok((fault, back)) = tokio::task::spawn_blocking(move || (watch.fault(), watch)).await
+                else {
+                    return;
+                };
+                faults.set(Fault::Config, fault);
+                watch = back;
+            }
+        }
+    }
+}
+
+struct Watch {
+    choice: Choice,
+    verdict: Option<Verdict>,
+}
+
+struct Verdict {
+    digest: String,
+    obstacles: Vec<String>,
+    reached: Instant,
+}
+
+impl Watch {
+    fn fault(&mut self) -> Option<String> {
+        self.unkept().or_else(|| self.judge().err().map(|cause| self.choice.explain(&format!("{cause:#}"))))
+    }
+
+    fn unkept(&self) -> Option<String> {
+        let error = self.choice.file.keep_as_last_good(&self.choice.version).err()?;
+        Some(format!(
+            "the config in use has no copy to fall back on: {error}: make room, or allow writing there"
+        ))
+    }
+
+    fn judge(&mut self) -> Result<()> {
+        let Choice { file, version: in_use, failed, .. } = &self.choice;
+        let version = file.read()?;
+        if version.config == in_use.config {
+            return Ok(());
+        }
+        let digest = version.digest();
+        if let Some(failed) = failed.as_ref().filter(|failed| failed.digest == digest) {
+            bail!("{}", failed.cause);
+        }
+        self.verdict.take_if(|it| it.digest != digest || it.reached.elapsed() >= VERDICT_LIFETIME);
+        let Verdict { obstacles: found, .. } = self.verdict.get_or_insert_with(|| {
+            let obstacles = obstacles::all(&version.config, Some(&in_use.config));
+            Verdict { digest, obstacles, reached: Instant::now() }
+        });
+        ensure!(found.is_empty(), "{}", found.join("\n"));
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use clap::{Args, FromArgMatches};
+    use tempfile::TempDir;
+
+    use super::*;
+    use crate::init;
+
+    /// A new installation that has served once, and its config's text.
+    fn installation() -> (TempDir, ConfigFile, String) {
+        let dir = TempDir::new().unwrap();
+        let line = ["init", "--cidr", "192.0.2.10/24", "--dir", dir.path().to_str().unwrap()];
+        let matches = init::Args::augment_args(clap::Command::new("init")).get_matches_from(line);
+        init::run(init::Args::from_arg_matches(&matches).unwrap()).unwrap();
+        let file = ConfigFile::new(&dir.path().join("lbmanager.yaml"));
+        let text =
+            fs::read_to_string(file.path()).unwrap().replace("0.0.0.0", "127.0.0.1") + "\nrunDir: run\n";
+        fs::write(file.path(), &text).unwrap();
+        file.keep_as_last_good(&file.read().unwrap()).unwrap();
+        (dir, file, text)
+    }
+
+    #[test]
+    fn a_file_that_cannot_be_used_gives_way_to_the_last_good_one() {
+        let (_dir, file, good) = installation();
+        let last_good = file.last_good().unwrap();
+        let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        for (text, cause) in [
+            (None, "cannot be read"),
+            (Some(String::new()), "externalInterface"),
+            (Some(good.clone() + "dbDri: x"), "dbDri"),
+            (Some(good.replace("cert.pem", "cret.pem")), "cret.pem"),
+            (Some(good.replace("dbDir: ", "dbDir: typo #")), "the store is in"),
+            (Some(format!("{good}metrics: {{listen: '{}'}}", taken.local_addr().unwrap())), "cannot listen"),
+            (Some(format!("{good}metrics: {{listen: '0.0.0.0:9999'}}")), "the API has port 9999"),
+        ] {
+            text.map_or_else(|| fs::remove_file(file.path()), |text| fs::write(file.path(), text)).unwrap();
+            let choice = Choice::make(file.clone(), None).unwrap();
+            assert_eq!((&choice.version, choice.has_fallback), (&last_good, false), "{cause}");
+            assert!(choice.fault().unwrap().contains(cause), "{:?}", choice.fault());
+        }
+        fs::write(file.path(), "").unwrap();
+        fs::remove_file(file.last_good_path()).unwrap();
+        assert!(Choice::make(file, None).is_err());
+    }
+
+    #[test]
+    fn a_failed_start_counts_only_against_the_text_that_failed() {
+        let (_dir, file, good) = installation();
+        let edit = |egress: &str| fs::write(file.path(), good.replace("192.0.2.10/", egress)).unwrap();
+        edit("192.0.2.11/");
+        let first = Choice::make(file.clone(), None).unwrap();
+        assert!(first.has_fallback && first.fault().is_none());
+
+        let failed = Some(FailedStart { digest: first.version.digest(), cause: "no such MTU".into() });
+        let second = Choice::make(file.clone(), failed.clone()).unwrap();
+        assert_eq!(Some(&second.version), file.last_good().as_ref());
+        assert!(second.fault().unwrap().contains("no such MTU"));
+
+        edit("192.0.2.12/");
+        let third = Choice::make(file.clone(), failed).unwrap();
+        assert!(third.has_fallback && third.running().failed.is_none());
+    }
+}
