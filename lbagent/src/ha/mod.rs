@@ -31,6 +31,8 @@ use crate::kernel::{self, Kernel};
 
 /// How long a handover waits for a standby that is heard to become ready.
 const CATCH_UP: Duration = Duration::from_secs(20);
+/// A change that is stuck here may be about to get stuck on the standby too, or to succeed at the next try.
+const STUCK_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -87,12 +89,19 @@ impl View {
         let reason = match peer.standing {
             Standing { eligible: false, .. } => "is not eligible yet",
             standing if standing.damage() > self.me.damage() => "has lost a network",
+            Standing { stuck: true, .. } if !self.me.stuck => "cannot take changes",
             standing if !standing.caught_up || peer.copies.has < Some(copy) => {
                 "has not received the connections"
             }
             _ => return None,
         };
         Some(format!("{} {reason}", peer.name))
+    }
+
+    /// Whether this agent serves and cannot take changes, while a standby could do both.
+    fn should_be_relieved(&self) -> bool {
+        let is_better = |peer: &Heartbeat| !peer.standing.stuck && self.objection(peer, 0).is_none();
+        self.me.active && self.me.stuck && self.peers.iter().any(is_better)
     }
 }
 
@@ -101,6 +110,7 @@ impl View {
 struct Wishes {
     judged: AtomicBool,
     eligible: AtomicBool,
+    stuck: AtomicBool,
     leaving: AtomicBool,
     /// The number of a copy of the connections that is waited for.
     copy: AtomicU64,
@@ -158,7 +168,32 @@ impl Ha {
         })?;
         started.await.map_err(|_| kernel::Error::Stopped)??;
         let _ = timeout(patience, views.changed()).await;
-        Ok(Self { kernel, views, wishes, handing_over: Arc::default(), patience })
+        let ha = Self { kernel, views, wishes, handing_over: Arc::default(), patience };
+        tokio::spawn(ha.clone().hand_over_when_stuck());
+        Ok(ha)
+    }
+
+    /// Says whether this agent's store or kernel refuses changes. An active agent then hands over if it can.
+    pub fn set_stuck(&self, stuck: bool) {
+        self.wishes.stuck.store(stuck, Ordering::Relaxed);
+    }
+
+    async fn hand_over_when_stuck(mut self) {
+        while self.views.wait_for(View::should_be_relieved).await.is_ok() {
+            if self.wait(STUCK_TIME, |view| !view.should_be_relieved()).await.is_some() {
+                continue;
+            }
+            match self.hand_over().await {
+                Ok(successor) => {
+                    tracing::warn!("handed over to {successor}, since this agent cannot take changes")
+                }
+                Err(error) => {
+                    tracing::warn!("this agent cannot take changes, and cannot hand over: {error}");
+                    // Each try may cost a gap in the traffic.
+                    tokio::time::sleep(CATCH_UP).await;
+                }
+            }
+        }
     }
 
     pub fn status(&self) -> Status {
@@ -170,9 +205,6 @@ impl Ha {
         self.wishes.eligible.store(eligible, Ordering::Relaxed);
         self.wishes.judged.store(true, Ordering::Release);
     }
-
-    /// Says whether this agent's store or kernel refuses changes.
-    pub fn set_stuck(&self, _stuck: bool) {}
 
     /// Sends the connections once more, lets a standby that has them take over, and returns its name.
     pub async fn hand_over(&self) -> Result<String, Error> {
@@ -227,5 +259,29 @@ pub async fn retire(config: &Config) {
     }
     for path in [files.hold, files.priority] {
         let _ = tokio::fs::remove_file(path).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::copies::Progress;
+    use super::*;
+
+    #[test]
+    fn a_stuck_agent_is_relieved_only_by_a_standby_that_has_the_connections_and_takes_changes() {
+        let ready = Standing { eligible: true, caught_up: true, ..Standing::default() };
+        let view = |stuck, standing| {
+            let copies = Progress { has: Some(1), ..Progress::default() };
+            let peers = vec![Heartbeat { standing, copies, ..Heartbeat::default() }];
+            View { me: Standing { active: true, stuck, ..ready }, peers, ..View::default() }
+        };
+        assert!(view(true, ready).should_be_relieved());
+        assert!(!view(false, ready).should_be_relieved());
+        let stuck = Standing { stuck: true, ..ready };
+        for unfit in [stuck, Standing { caught_up: false, ..ready }, Standing { lost: 1, ..ready }] {
+            assert!(!view(true, unfit).should_be_relieved(), "{unfit:?}");
+        }
+        let healthy = view(false, stuck);
+        assert!(healthy.objection(&healthy.peers[0], 0).is_some(), "it would hand back at once");
     }
 }

@@ -18,7 +18,7 @@ use super::link::{HEARD_ROUNDS, Link};
 use super::sender::Sender;
 use super::{Role, Status, View, Wishes};
 use crate::config::Group;
-use crate::kernel::gate::{CONNTRACK_SYNC_PORT, sync_lease};
+use crate::kernel::gate::{CONNTRACK_SYNC_PORT, PREEMPTING_SET, sync_lease};
 use crate::kernel::layout::Side;
 use crate::kernel::netlink::nftables::Nftables;
 use crate::kernel::netlink::route::Routing;
@@ -90,14 +90,23 @@ impl Watch {
         let number = |path| fs::read_to_string(path).ok()?.trim().parse::<i16>().ok();
         let priority = number(&files.priority)
             .and_then(|offset| u8::try_from(offset.saturating_add(BASE_PRIORITY)).ok());
-        let told = Decision { hold: number(&files.hold) != Some(0), priority: priority.unwrap_or(1) };
+        let told = Decision {
+            hold: number(&files.hold) != Some(0),
+            priority: priority.unwrap_or(1),
+            preempt: false,
+        };
         let mut watch = Self {
             links: links.collect::<Result<_, _>>()?,
             seal: Seal::new(secret, &layout.shared_mac(&layout.outside)),
             routing: Routing::open().cannot("open a netlink socket")?,
             nftables: Nftables::open().cannot("reach nftables")?,
             daemons: [Daemon::keepalived(&files), Daemon::conntrackd(&files)],
-            election: Election::new(group.index(), group.members.len(), priority),
+            election: Election::new(
+                group.index(),
+                group.members.len(),
+                group.advert_interval / 2,
+                priority.filter(|_| !told.hold),
+            ),
             sender: Sender::start(&kernel, &files)?,
             receiver: Receiver::default(),
             round: 0,
@@ -136,6 +145,7 @@ impl Watch {
     pub fn run(mut self, views: &watch::Sender<View>) {
         let mut last_error = String::new();
         while !views.is_closed() {
+            let began = Instant::now();
             match self.step() {
                 Ok(view) => drop(views.send_if_modified(|shown| show(shown, view))),
                 Err(error) if error.report() == last_error => {}
@@ -144,7 +154,7 @@ impl Watch {
                     tracing::error!("{last_error}");
                 }
             }
-            std::thread::sleep(self.period());
+            std::thread::sleep(self.period().saturating_sub(began.elapsed()).max(self.period() / 2));
         }
     }
 
@@ -168,8 +178,15 @@ impl Watch {
         if self.round <= LISTEN_ROUNDS && !self.me.active {
             decision.hold = self.told.hold;
         }
+        if decision.preempt && !self.told.preempt {
+            tracing::warn!("taking over, since no agent runs beside the keepalived that advertises");
+        }
         if decision != self.told {
             self.write(decision)?;
+        }
+        if decision.preempt {
+            let time = self.group.advert_interval * 10;
+            self.nftables.add_mark(PREEMPTING_SET, time).cannot("ignore the master's adverts")?;
         }
         self.speak();
         Ok(self.view(&peers, faults))
@@ -221,7 +238,8 @@ impl Watch {
         if news.witnesses || needed || self.round % NEIGHBOUR_PERIOD == 1 {
             faults.extend(self.meet_witnesses().cannot("list neighbours").err().map(|error| error.report()));
         }
-        let mut me = Standing { priority: self.told.priority, ..Standing::default() };
+        let stuck = self.wishes.stuck.load(Ordering::Relaxed);
+        let mut me = Standing { priority: self.told.priority, stuck, ..Standing::default() };
         for link in self.links.iter_mut().take(sides) {
             link.examine(self.round, has_peers);
             if link.is_lost() {

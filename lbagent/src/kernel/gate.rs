@@ -9,6 +9,8 @@ use super::ruleset::{ip, list};
 use crate::config::Group;
 
 pub const CONNTRACK_SYNC_PORT: u16 = 3780;
+/// While this set has its element, the peers' adverts are dropped. The element expires by itself.
+pub const PREEMPTING_SET: &str = "preempting";
 
 /// keepalived sends each advert to this address as well as to its peers, and that copy renews the lease and goes
 /// no further. An advert to a dead peer would not do: it waits for ARP and never reaches the interface.
@@ -57,6 +59,7 @@ pub(super) fn render(layout: &Layout, group: &Group) -> String {
         "table netdev {TABLE} {{
             set {LEASE_SET} {{ type mark; flags dynamic,timeout; }}
             set syncing {{ type mark; flags dynamic,timeout; }}
+            set {PREEMPTING_SET} {{ type mark; flags timeout; }}
             chain advert {{
                 {priority} == 0 delete @{LEASE_SET} {{ meta mark }} {discard}
                 update @{LEASE_SET} {{ meta mark timeout {lease}ms }}
@@ -67,13 +70,17 @@ pub(super) fn render(layout: &Layout, group: &Group) -> String {
                 delete @{LEASE_SET} {{ meta mark }}
                 delete @syncing {{ meta mark }}
             }}
+            chain peer {{
+                meta mark @{PREEMPTING_SET} drop
+                {family} saddr {peers} {priority} != 0 meta mark @{LEASE_SET} goto rival
+            }}
             chain adverts_out {{
                 type filter hook egress device {election:?} priority 0
                 {family} daddr {renewal} {advert} goto advert
             }}
             chain adverts_in {{
                 type filter hook ingress device {election:?} priority 0
-                {advert} {family} saddr {peers} {priority} != 0 meta mark @{LEASE_SET} goto rival
+                {advert} goto peer
             }}
             chain sync_out {{
                 type filter hook egress device {sync:?} priority 1

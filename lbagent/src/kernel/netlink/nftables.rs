@@ -3,6 +3,7 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use nix::errno::Errno;
@@ -36,6 +37,7 @@ const SET_NAME: u16 = 2;
 const ELEMENTS: u16 = 3;
 const LIST_ITEM: u16 = 1;
 const KEY: u16 = 1;
+const TIMEOUT: u16 = 4;
 const KEY_END: u16 = 10;
 const VALUE: u16 = 1;
 const GENERATION_ID: u16 = 1;
@@ -110,6 +112,19 @@ impl Nftables {
         }
     }
 
+    /// Gives one of the gate's sets its element, the mark 0, for so long. One that is there is left as it is.
+    pub fn add_mark(&mut self, set: &'static str, time: Duration) -> io::Result<()> {
+        if !self.elements(NETDEV, set)?.is_empty() {
+            return Ok(());
+        }
+        let milliseconds = u64::try_from(time.as_millis()).unwrap_or(u64::MAX).to_be_bytes();
+        let element =
+            |item: Message| item.nest(KEY, |key| key.with(VALUE, [0; 4])).with(TIMEOUT, milliseconds);
+        let list = in_set(request(NEW_ELEMENTS, CREATE, NETDEV), set);
+        let list = list.nest(ELEMENTS, |list| list.nest(LIST_ITEM, element));
+        self.0.transact(&[bound(BATCH_BEGIN), list, bound(BATCH_END)])
+    }
+
     /// Lists the admissions, and removes elements that stand for no virtual server.
     pub fn sweep(&mut self) -> io::Result<Vec<(ServerKey, Admission)>> {
         let (mut admissions, mut foreign) = (Vec::new(), Vec::new());
@@ -144,7 +159,6 @@ impl Nftables {
         if remove.is_empty() && add.is_empty() {
             return Ok(());
         }
-        let bound = |kind| Message::new(kind, 0, &[0, 0, 0, SUBSYSTEM as u8]);
         let mut requests = vec![bound(BATCH_BEGIN)];
         for (kind, flags, elements) in [(DEL_ELEMENTS, 0, remove), (NEW_ELEMENTS, CREATE, add)] {
             for chunk in
@@ -171,6 +185,11 @@ impl Nftables {
 
 fn request(kind: u16, flags: u16, family: u8) -> Message {
     Message::new(SUBSYSTEM << 8 | kind, flags, &[family, 0, 0, 0])
+}
+
+/// The start or the end of a transaction.
+fn bound(kind: u16) -> Message {
+    Message::new(kind, 0, &[0, 0, 0, SUBSYSTEM as u8])
 }
 
 fn in_set(request: Message, set: &str) -> Message {

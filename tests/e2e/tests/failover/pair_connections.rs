@@ -88,6 +88,22 @@ async fn restarting_an_agent_causes_no_failover() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_standby_takes_over_from_a_container_whose_agent_is_dead_or_frozen() -> Result<()> {
+    let pair = Pair::take().await?;
+    let crowd = pair.crowd().await?;
+    pair.active.kill().await?;
+    pair.group.taken_over_by(&pair.standby).await?;
+    pair.active.start().await?;
+    assert_eq!(pair.group.settle().await?.name(), pair.standby.name());
+
+    pair.standby.signal("lbagent", Signal::SIGSTOP).await?;
+    pair.group.taken_over_by(&pair.active).await?;
+    pair.standby.thaw().await?;
+    pair.unchanged().await?;
+    crowd.intact().await
+}
+
+#[tokio::test]
 async fn inherited_connections_obey_draining_backend_removal_and_source_ranges() -> Result<()> {
     let pair = Pair::take().await?;
     let (vip, client) = (SocketAddr::new(plan::spare_vip(2).v4(), 80), pair.lab.client());
