@@ -22,6 +22,10 @@ impl Services {
         let object: Namespace =
             serde_json::from_value(json!({"metadata": {"name": namespace}})).expect("a Namespace");
         Api::all(client.clone()).create(&Default::default(), &object).await.expect("a new namespace");
+        Self::in_namespace(client, namespace)
+    }
+
+    pub fn in_namespace(client: Client, namespace: &str) -> Self {
         Self { api: Api::namespaced(client.clone(), namespace), events: Api::namespaced(client, namespace) }
     }
 

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use base64::prelude::*;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::plan::{self, Layout};
 use crate::sandbox::Sandbox;
@@ -23,6 +24,7 @@ pub(crate) const LEAN_API_SERVER: [&str; 3] = [
     "--enable-priority-and-fairness=false",
     "--profiling=false",
 ];
+const ETCD: &str = "http://127.0.0.1:2379";
 /// How long a client inside the lab bears with a silent API server.
 const SILENCE: Duration = Duration::from_secs(10);
 
@@ -62,7 +64,7 @@ impl ApiServer {
         let process = host
             .command("kube-apiserver")
             .args([
-                "--etcd-servers=http://127.0.0.1:2379",
+                &format!("--etcd-servers={ETCD}"),
                 "--authorization-mode=RBAC",
                 "--allow-privileged",
                 "--kubelet-preferred-address-types=InternalIP",
@@ -197,6 +199,15 @@ impl ApiServer {
             .launching(program)
             .env("KUBECONFIG", &self.kubeconfig)
             .env("KUBECACHEDIR", self.dir().join("cache"))
+    }
+
+    /// Writes an object straight to etcd, as a restore does, so that it keeps its UID and its status.
+    pub async fn restore(&self, key: &str, object: &Value) -> Result<()> {
+        let [key, value] = [key, &object.to_string()].map(|text| BASE64_STANDARD.encode(text));
+        let curl = self.host.command("curl").args(["--silent", "--show-error", "--fail", "--data", "@-"]);
+        let put =
+            curl.arg(format!("{ETCD}/v3/kv/put")).stdin(json!({"key": key, "value": value}).to_string());
+        put.run().await.map(drop)
     }
 
     pub fn kubectl(&self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
