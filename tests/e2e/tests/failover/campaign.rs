@@ -1,16 +1,24 @@
-//! The first steps of the fault campaign, which `scripts/bench faults` runs in full.
+//! A few steps of the fault campaign, which `scripts/bench faults` runs in full.
 
-use pontoon_e2e::failover::FORGIVING;
-use pontoon_e2e::failover::campaign::Campaign;
+use pontoon_e2e::failover::campaign::{Campaign, Fault, Harm, Victim};
 
 #[tokio::test]
 async fn a_short_fault_campaign_loses_no_address_change_or_connection() -> anyhow::Result<()> {
     let _room = crate::ROOM.acquire().await?;
-    let campaign = Campaign {
-        seed: 1,
-        steps: 4,
-        connections: crate::pair::CONNECTIONS,
-        advert_interval: Some(FORGIVING),
+    let faults = match std::env::var("PONTOON_FAULTS") {
+        Ok(pattern) => {
+            let pattern = regex::Regex::new(&pattern)?;
+            Fault::all().into_iter().filter(|fault| pattern.is_match(&fault.to_string())).collect()
+        }
+        Err(_) => vec![
+            Fault::Agent(Victim::Active, Harm::FillDisk),
+            Fault::Agent(Victim::Active, Harm::BreakConfigAndReset),
+            Fault::Agent(Victim::Active, Harm::RestoreStore),
+            Fault::StepClock { hours: Fault::OVER_A_YEAR },
+        ],
     };
-    campaign.run(|step| println!("{step:?}")).await
+    anyhow::ensure!(!faults.is_empty(), "PONTOON_FAULTS matches none of {:?}", Fault::all());
+    let seed = std::env::var("PONTOON_SEED").map_or(Ok(1), |seed| seed.parse())?;
+    let campaign = Campaign { seed, steps: faults.len(), connections: crate::pair::CONNECTIONS };
+    campaign.run_with(faults, |step| println!("{:4.1?} {}", step.took, step.fault)).await
 }

@@ -15,7 +15,6 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum, value_parser};
-use pontoon_e2e::failover::FORGIVING;
 use pontoon_e2e::failover::campaign::Campaign;
 
 use crate::report::{Figure, Target};
@@ -132,7 +131,7 @@ async fn faults(run: &Run) -> Result<Vec<Figure>> {
     let Cli { seed, steps, quick, .. } = run.cli;
     let mut passed = 0;
     let (steps, connections) = run.size((steps, CONNECTIONS), (1, 4));
-    let campaign = Campaign { seed, steps, connections, advert_interval: quick.then_some(FORGIVING) };
+    let campaign = Campaign { seed, steps, connections };
     let outcome = campaign.run(|step| {
         eprintln!("step {:>3} passed in {:4.1} s: {}", step.number, step.took.as_secs_f64(), step.fault);
         passed = step.number;

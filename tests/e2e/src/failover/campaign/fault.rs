@@ -1,11 +1,12 @@
 //! What the campaign breaks, and how each thing is mended.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::coordination::v1::Lease;
-use pontoon_lab::{Agent, Controller, Lab, Signal, plan, retry};
+use pontoon_lab::{Agent, Backup, Controller, Lab, Signal, plan, retry};
 
 use crate::failover::Group;
 
@@ -13,6 +14,10 @@ use crate::failover::Group;
 pub enum Fault {
     Agent(Victim, Harm),
     CcmLeader(LeaderHarm),
+    /// That of both agents.
+    StepClock {
+        hours: i64,
+    },
     PlannedFailover,
 }
 
@@ -28,6 +33,13 @@ pub enum Harm {
     FreezeAgent,
     StopAgent,
     WipeStore,
+    FillDisk,
+    BreakConfigAndRestart,
+    BreakConfigAndReset,
+    /// An older store, under a kernel that has today's load balancers.
+    RestoreStore,
+    /// An older store, and a reset.
+    RestoreContainer,
     KillKeepalived,
     FreezeKeepalived,
     KillConntrackd,
@@ -45,28 +57,58 @@ pub enum LeaderHarm {
     Cut,
 }
 
+/// Of each agent's store, by the agent's number.
+#[derive(Default)]
+pub(super) struct Backups(BTreeMap<u16, Backup>);
+
 /// A fault that is in effect.
-pub struct Injected {
-    /// An agent that was spared.
-    pub witness: Arc<Agent>,
+pub(super) struct Injected {
     fault: Fault,
     agent: Arc<Agent>,
     leader: Arc<Controller>,
 }
 
+impl Backups {
+    pub async fn take(lab: &Lab) -> Result<Self> {
+        let mut backups = BTreeMap::new();
+        for agent in lab.agents() {
+            backups.insert(agent.number(), agent.backup_store().await?);
+        }
+        Ok(Self(backups))
+    }
+
+    async fn restore(&self, agent: &Agent) -> Result<()> {
+        agent.restore_store(self.0.get(&agent.number()).context("it has no backup")?).await
+    }
+}
+
 impl Fault {
-    /// Every fault once in a shuffled order, again and again, so that a long run leaves none out.
-    pub fn deal(mut random: fastrand::Rng) -> impl Iterator<Item = Self> {
+    /// In hours: longer than an agent's certificate lasts.
+    pub const OVER_A_YEAR: i64 = 400 * 24;
+
+    pub fn all() -> Vec<Self> {
         use Harm::*;
-        let processes =
-            [KillAgent, FreezeAgent, StopAgent, WipeStore, KillKeepalived, FreezeKeepalived, KillConntrackd];
+        let processes = [KillAgent, FreezeAgent, StopAgent, KillKeepalived, FreezeKeepalived, KillConntrackd];
+        let files =
+            [WipeStore, FillDisk, BreakConfigAndRestart, BreakConfigAndReset, RestoreStore, RestoreContainer];
         let containers = [FreezeContainer, ResetContainer, CutEverything, CutVnet, CutOutside];
-        let harms = processes.into_iter().chain(containers);
-        let mut deck: Vec<_> = harms
+        let harms = processes.into_iter().chain(files).chain(containers);
+        let mut all: Vec<_> = harms
             .flat_map(|harm| [Victim::Active, Victim::Standby].map(|victim| Self::Agent(victim, harm)))
             .collect();
-        deck.extend([LeaderHarm::Kill, LeaderHarm::Freeze, LeaderHarm::Cut].map(Self::CcmLeader));
-        deck.push(Self::PlannedFailover);
+        all.extend([LeaderHarm::Kill, LeaderHarm::Freeze, LeaderHarm::Cut].map(Self::CcmLeader));
+        all.extend([1, -1, Self::OVER_A_YEAR, -Self::OVER_A_YEAR].map(|hours| Self::StepClock { hours }));
+        all.push(Self::PlannedFailover);
+        all
+    }
+
+    /// By a clock that is far off, a client's certificate may not be valid.
+    pub(super) fn may_hold_up_changes(self) -> bool {
+        matches!(self, Self::StepClock { hours } if hours != 1)
+    }
+
+    /// Each fault once in a shuffled order, again and again, so that a long run leaves none out.
+    pub(super) fn deal(mut deck: Vec<Self>, mut random: fastrand::Rng) -> impl Iterator<Item = Self> {
         std::iter::repeat_with(move || {
             random.shuffle(&mut deck);
             deck.clone()
@@ -74,29 +116,48 @@ impl Fault {
         .flatten()
     }
 
-    pub async fn inject(self, lab: &Lab, group: &Group) -> Result<Injected> {
+    pub(super) async fn inject(self, lab: &Lab, group: &Group, backups: &Backups) -> Result<Injected> {
         let active = group.settle().await?;
         let agent =
             if matches!(self, Self::Agent(Victim::Standby, _)) { group.other(&active)? } else { active };
         let leader = retry("a CCM to lead", || leader(lab)).await?;
         match self {
-            Self::Agent(_, harm) => harm.inflict(&agent).await?,
+            Self::Agent(_, harm) => harm.inflict(&agent, backups).await?,
             Self::CcmLeader(LeaderHarm::Kill) => leader.kill().await?,
             Self::CcmLeader(LeaderHarm::Freeze) => leader.freeze().await?,
             Self::CcmLeader(LeaderHarm::Cut) => lab.cut(leader.host().name()).await?,
+            Self::StepClock { hours } => lab.step_clock(hours * 3600).await?,
             Self::PlannedFailover => drop(lab.lbctl(["failover"]).run().await?),
         }
-        Ok(Injected { witness: group.other(&agent)?, fault: self, agent, leader })
+        Ok(Injected { fault: self, agent, leader })
     }
 }
 
 impl Harm {
-    async fn inflict(self, agent: &Agent) -> Result<()> {
+    async fn inflict(self, agent: &Agent, backups: &Backups) -> Result<()> {
         match self {
             Self::KillAgent => agent.kill().await,
             Self::FreezeAgent => agent.signal("lbagent", Signal::SIGSTOP).await,
             Self::StopAgent => agent.stop().await,
             Self::WipeStore => agent.wipe_store().await,
+            Self::FillDisk => agent.fill_disk().await,
+            Self::BreakConfigAndRestart => {
+                agent.break_config()?;
+                agent.restart().await
+            }
+            Self::BreakConfigAndReset => {
+                agent.break_config()?;
+                agent.reboot().await
+            }
+            Self::RestoreStore => {
+                backups.restore(agent).await?;
+                agent.start().await
+            }
+            Self::RestoreContainer => {
+                agent.reset().await?;
+                backups.restore(agent).await?;
+                agent.start().await
+            }
             Self::KillKeepalived => agent.signal("keepalived", Signal::SIGKILL).await,
             Self::FreezeKeepalived => agent.signal("keepalived", Signal::SIGSTOP).await,
             Self::KillConntrackd => agent.signal("conntrackd", Signal::SIGKILL).await,
@@ -112,7 +173,7 @@ impl Harm {
 impl Injected {
     pub async fn mend(self, lab: &Lab) -> Result<()> {
         match self.fault {
-            Fault::Agent(..) => self.agent.mend().await?,
+            Fault::Agent(..) | Fault::StepClock { .. } => self.agent.mend().await?,
             Fault::CcmLeader(LeaderHarm::Freeze) => self.leader.thaw().await?,
             Fault::CcmLeader(LeaderHarm::Cut) => lab.heal(self.leader.host().name()).await?,
             Fault::CcmLeader(LeaderHarm::Kill) | Fault::PlannedFailover => {}
@@ -145,6 +206,7 @@ impl fmt::Display for Fault {
                 write!(f, "{harm:?} on the {} agent", format!("{victim:?}").to_lowercase())
             }
             Self::CcmLeader(harm) => write!(f, "{harm:?} the CCM's leader"),
+            Self::StepClock { hours } => write!(f, "StepClock by {hours:+} h"),
             Self::PlannedFailover => f.write_str("lbctl failover"),
         }
     }

@@ -1,32 +1,41 @@
 //! A seeded campaign of faults against a pair of agents and two CCMs.
 //!
-//! Each step breaks one thing, changes load balancers while it is broken, mends it, and checks that no address
-//! was given twice or changed, that no acknowledged change or connection was lost, and that one agent is active.
+//! Each step breaks one thing, changes load balancers while it is broken, and mends it. Before and after the mending,
+//! traffic must flow as users were told. No address may be given twice or changed, and no connection lost.
 
+mod audit;
 mod fault;
 mod model;
+mod traffic;
+mod user;
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-use pontoon_lab::{Lab, Layout, Options, plan};
+use anyhow::{Context, Result, ensure};
+use pontoon_lab::{Lab, Layout, Options, plan, retry};
 use serde_json::json;
 
-pub use self::fault::Fault;
-use self::model::Model;
+use self::audit::Audit;
+use self::fault::Backups;
+pub use self::fault::{Fault, Harm, LeaderHarm, Victim};
+use self::model::{Balancer, Change, Model, Origin};
 use super::{Crowd, Group, WEB, pair};
 
 /// Few enough that freed addresses are soon given again.
 const POOL_SIZE: u16 = 24;
+/// Made before the first fault, so that even that one has load balancers to harm.
+const FIRST_CHANGES: usize = 3;
+const STEPS_BETWEEN_BACKUPS: usize = 10;
+/// How long a fault lasts that changes may have to wait out. The agents look at their certificates twice meanwhile.
+const OUTAGE: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Campaign {
+    /// An even one gives the agents a peer link.
     pub seed: u64,
     pub steps: usize,
     /// Of each kind.
     pub connections: u16,
-    /// In place of the default.
-    pub advert_interval: Option<Duration>,
 }
 
 /// A step that has passed.
@@ -37,10 +46,25 @@ pub struct Step {
     pub took: Duration,
 }
 
+struct Run<'a> {
+    lab: &'a Lab,
+    group: Group,
+    crowd: Crowd,
+    model: Model,
+    audit: Audit,
+    backups: Backups,
+}
+
 impl Campaign {
-    pub async fn run(self, mut passed: impl FnMut(Step)) -> Result<()> {
-        let mut options = pair(Layout::ThreeNics, Options::default());
-        options.advert_interval = self.advert_interval;
+    pub async fn run(self, passed: impl FnMut(Step)) -> Result<()> {
+        self.run_with(Fault::all(), passed).await
+    }
+
+    /// Deals only these faults.
+    pub async fn run_with(self, faults: Vec<Fault>, mut passed: impl FnMut(Step)) -> Result<()> {
+        let peer_link = self.seed.is_multiple_of(2);
+        let mut options = pair(Layout::ThreeNics, Options { emulate: true, peer_link, ..Options::default() });
+        options.advert_interval = None;
         let last = plan::OUTSIDE.seat(0x100 + POOL_SIZE).v4();
         options.agent_config["loadbalancer"] = json!({"ipam": {"dynamicRange": {"endAt": last}}});
         // Short, or most of the campaign would be spent waiting for Leases to run out.
@@ -48,33 +72,99 @@ impl Campaign {
             .map(|setting| format!("--leader-elect-{setting}"))
             .into();
         let lab = Lab::start(options).await?;
-        self.steps(&lab, &mut passed).await.map_err(|error| lab.explain(error))
+        let steps = async {
+            let mut random = fastrand::Rng::with_seed(self.seed);
+            let mut run = Run::start(&lab, self.connections, random.fork()).await?;
+            for (number, fault) in (1..=self.steps).zip(Fault::deal(faults, random)) {
+                let started = Instant::now();
+                let step = run.step(number, fault).await;
+                step.with_context(|| format!("step {number} of seed {}: {fault}", self.seed))?;
+                passed(Step { number, fault, took: started.elapsed() });
+            }
+            Ok(())
+        };
+        Box::pin(steps).await.map_err(|error| lab.explain(error))
     }
+}
 
-    async fn steps(self, lab: &Lab, passed: &mut impl FnMut(Step)) -> Result<()> {
+impl<'a> Run<'a> {
+    async fn start(lab: &'a Lab, connections: u16, random: fastrand::Rng) -> Result<Self> {
         lab.add_ccm().await?;
         let group = Group::of(lab)?;
         group.settle().await?;
-        let crowd = Crowd::open(lab, &WEB.addresses(), self.connections).await?;
+        let crowd = Crowd::open(lab, &WEB.addresses(), connections).await?;
         crowd.copied(&group).await?;
-        let mut random = fastrand::Rng::with_seed(self.seed);
-        let mut model = Model::new(lab, &group, random.fork());
+        let (model, audit) = (Model::new(random), Audit::start(lab));
+        let mut run = Self { lab, group, crowd, model, audit, backups: Backups::default() };
+        for round in 1..=FIRST_CHANGES {
+            if round == FIRST_CHANGES {
+                run.backups = Backups::take(lab).await?;
+            }
+            run.change().await?;
+        }
+        Ok(run)
+    }
 
-        for (number, fault) in (1..=self.steps).zip(Fault::deal(random)) {
-            let started = Instant::now();
-            let step = async {
-                let injected = fault.inject(lab, &group).await?;
-                model.change(&injected.witness).await?;
-                model.check_published().await?;
-                injected.mend(lab).await?;
-                let active = group.settle().await?;
-                group.taken_over_by(&active).await?;
-                model.check_everywhere().await?;
-                crowd.intact().await
+    async fn step(&mut self, number: usize, fault: Fault) -> Result<()> {
+        let lab = self.lab;
+        let injected = fault.inject(lab, &self.group, &self.backups).await?;
+        if fault.may_hold_up_changes() {
+            let changes = self.propose();
+            let outage = async {
+                tokio::time::sleep(OUTAGE).await;
+                self.check_traffic("while it was broken").await?;
+                injected.mend(lab).await
             };
-            step.await.with_context(|| format!("step {number} of seed {}: {fault}", self.seed))?;
-            passed(Step { number, fault, took: started.elapsed() });
+            let (outcomes, ()) = tokio::try_join!(make(lab, &changes), outage)?;
+            self.acknowledge(changes, outcomes)?;
+        } else {
+            self.change().await?;
+            self.check_traffic("while it was broken").await?;
+            injected.mend(lab).await?;
+        }
+        self.group.settle().await?;
+        self.check_traffic("once it was mended").await?;
+        self.audit.converged(lab, &self.group, &self.model).await?;
+        let healthy = retry("lbctl status to find no problem", || lab.lbctl(["status"]).run());
+        tokio::try_join!(healthy, retry("one agent alone to answer", || self.one_answers()))?;
+        self.crowd.intact().await?;
+        if number.is_multiple_of(STEPS_BETWEEN_BACKUPS) {
+            self.backups = Backups::take(lab).await?;
+            // Or a restore in the next step would take nothing back.
+            self.change().await?;
         }
         Ok(())
     }
+
+    /// Changes a Service and one of `lbctl`'s entries at once, and waits until both are acknowledged.
+    async fn change(&mut self) -> Result<()> {
+        let changes = self.propose();
+        let outcomes = make(self.lab, &changes).await?;
+        self.acknowledge(changes, outcomes)
+    }
+
+    fn propose(&mut self) -> [Change; 2] {
+        [Origin::Service, Origin::Lbctl].map(|origin| self.model.propose(origin))
+    }
+
+    fn acknowledge(&mut self, changes: [Change; 2], outcomes: Vec<Option<Balancer>>) -> Result<()> {
+        changes
+            .into_iter()
+            .zip(outcomes)
+            .try_for_each(|(change, after)| self.model.acknowledge(change, after))
+    }
+
+    async fn one_answers(&self) -> Result<()> {
+        let (active, answering) = (self.group.active().await?, self.group.answering().await);
+        ensure!(answering == [active.name()], "{} is active, and {answering:?} answer", active.name());
+        Ok(())
+    }
+
+    async fn check_traffic(&self, when: &'static str) -> Result<()> {
+        traffic::check(self.lab, &self.model.probes()).await.context(when)
+    }
+}
+
+async fn make(lab: &Lab, changes: &[Change]) -> Result<Vec<Option<Balancer>>> {
+    futures::future::try_join_all(changes.iter().map(|change| user::make(lab, change))).await
 }
