@@ -43,7 +43,7 @@ lbmanager:
   # For addresses that have no port.
   port: "9999"
   tls:
-    # The client certificate as PEM text, best given with `--set-file`. Required with `hostname`.
+    # The client certificate as PEM text, best given with `--set-file`. Required with `hostname`. The CCM renews it.
     cert: ""
     # Its key, likewise.
     key: ""
@@ -64,7 +64,7 @@ existingConfigSecret: ""
 # The cloud config's key in that Secret.
 existingConfigSecretKey: config.yaml
 
-# Any of `cloud-node`, `cloud-node-lifecycle` and `service`. Empty means all.
+# Any of `cloud-node`, `cloud-node-lifecycle` and `service`. Empty means all. With `lbmanager`, it must have `service`.
 enabledControllers: []
 # 4 adds debug lines, and 6 traces.
 logVerbosityLevel: 2

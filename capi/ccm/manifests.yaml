@@ -83,6 +83,11 @@ rules:
     resources: [leases]
     resourceNames: ["cloud-controller-manager"]
     verbs: [get, update]
+  # It holds the renewed certificate for the agents. The key stays in the Secret, which the CCM cannot change.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [pontoon-ccm-certificate]
+    verbs: [get, update]
 ---
 # Source: pontoon-ccm/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1

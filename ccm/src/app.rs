@@ -3,18 +3,20 @@
 
 use std::{future::pending, process::ExitCode, sync::Arc};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use clap::CommandFactory;
 use pontoon_manager::{Component, Leadership, Manager};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
-use tracing::{info, warn};
+use tracing::{error, info, warn};
 
 use crate::{
     config::{self, Config},
     flags::{Controller, Flags, Tool},
     metrics::{ProxmoxMetrics, track_certificate},
-    nodes, services,
+    nodes,
+    renewal::Renewals,
+    services,
 };
 
 const COMPONENT: Component = Component {
@@ -29,15 +31,22 @@ pub async fn run(mut flags: Flags) -> ExitCode {
     let outcome = match flags.tool.take() {
         Some(Tool::Doctor(doctor)) => doctor.run().await,
         Some(Tool::Manual(manual)) => manual.write(Flags::command()).map(|()| ExitCode::SUCCESS),
-        None => control(flags).await.map(|()| ExitCode::SUCCESS),
+        None => control(flags.into()).await.map(|()| ExitCode::SUCCESS),
     };
     outcome.unwrap_or_else(|error| manager.report_failure(COMPONENT.name, &error))
 }
 
-async fn control(flags: Flags) -> anyhow::Result<()> {
+async fn control(flags: Arc<Flags>) -> anyhow::Result<()> {
     let (config, reload) = config::follow(flags.cloud_config.as_ref().context("give --cloud-config")?)?;
+    ensure!(
+        !flags.runs_nothing(),
+        "--controllers turns no controller on: start its list with *, or name one"
+    );
     if flags.check_config {
         println!("{:#}", config.borrow().summary());
+        flags
+            .contradiction(config.borrow().load_balancers.is_some())
+            .inspect(|it| eprintln!("warning: {it}"));
         return Ok(());
     }
     let mut manager = Manager::new(COMPONENT, flags.manager.clone()).await?;
@@ -56,6 +65,14 @@ async fn control(flags: Flags) -> anyhow::Result<()> {
     let proxmox_metrics = ProxmoxMetrics::register(manager.registry());
     let _certificate =
         AbortOnDropHandle::new(tokio::spawn(track_certificate(manager.registry(), config.clone())));
+    let renewals = Renewals::new(client.clone(), manager.namespace());
+    let agents = config.borrow().load_balancers.clone();
+    if let Some(agents) = agents {
+        renewals.recall(&agents.tls).await;
+    }
+    let _renewals = AbortOnDropHandle::new(tokio::spawn(renewals.keep(config.clone())));
+    let _contradictions =
+        AbortOnDropHandle::new(tokio::spawn(log_contradictions(flags.clone(), config.clone())));
     manager
         .run(|leadership| async move {
             let leader = Leader { flags, config, client, leadership, proxmox_metrics };
@@ -64,8 +81,19 @@ async fn control(flags: Flags) -> anyhow::Result<()> {
         .await
 }
 
+/// On every replica, since whoever reads a log cannot tell which one leads.
+async fn log_contradictions(flags: Arc<Flags>, mut config: watch::Receiver<Arc<Config>>) {
+    loop {
+        let has_agents = config.borrow_and_update().load_balancers.is_some();
+        flags.contradiction(has_agents).inspect(|contradiction| error!("{contradiction}"));
+        if config.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
 struct Leader {
-    flags: Flags,
+    flags: Arc<Flags>,
     config: watch::Receiver<Arc<Config>>,
     client: kube::Client,
     leadership: Leadership,

@@ -88,6 +88,29 @@ impl Flags {
         self.first_mention(controller).unwrap_or_else(|| self.controllers.contains(&Choice::All))
     }
 
+    /// Such as `--controllers=-service`, which lacks the `*` that would turn the others on.
+    pub(crate) fn runs_nothing(&self) -> bool {
+        ![Controller::Node, Controller::NodeLifecycle, Controller::Service]
+            .into_iter()
+            .any(|it| self.runs(it))
+    }
+
+    /// Where `--controllers` and the cloud config disagree on whether Services are served.
+    pub(crate) fn contradiction(&self, has_agents: bool) -> Option<&'static str> {
+        if has_agents && !self.runs(Controller::Service) {
+            Some(
+                "no Service is served: the cloud config names agents, but --controllers leaves out service. \
+                 Add it there, or to the chart's enabledControllers",
+            )
+        } else if !has_agents && self.first_mention(Controller::Service) == Some(true) {
+            Some(
+                "no Service is served: --controllers names service, but the cloud config has no lbmanager. Add it",
+            )
+        } else {
+            None
+        }
+    }
+
     /// Whether `--controllers` names it, and if so, whether to turn it on.
     pub(crate) fn first_mention(&self, wanted: Controller) -> Option<bool> {
         self.controllers.iter().find_map(|choice| match *choice {
@@ -197,8 +220,30 @@ mod tests {
     }
 
     #[test]
+    fn controllers_that_contradict_the_cloud_config_are_noticed() {
+        for (list, has_agents, contradicts) in [
+            ("cloud-node,cloud-node-lifecycle", true, true),
+            ("*,-service", true, true),
+            ("cloud-node,service", false, true),
+            ("cloud-node,cloud-node-lifecycle", false, false),
+            ("*", false, false),
+            ("*", true, false),
+        ] {
+            let flags = parse(&format!("--controllers {list}")).unwrap();
+            assert_eq!(flags.contradiction(has_agents).is_some(), contradicts, "{list} {has_agents}");
+            assert!(!flags.runs_nothing());
+        }
+        assert!(parse("--controllers=-route").unwrap().runs_nothing());
+    }
+
+    #[test]
     fn misspellings_are_refused() {
-        for line in ["--controllers=nodes", "--cloud-provider=aws", "--leader-elec=false"] {
+        for line in [
+            "--controllers=nodes",
+            "--cloud-provider=aws",
+            "--leader-elec=false",
+            "--leader-elect-resource-name=",
+        ] {
             assert!(parse(line).is_err(), "{line}");
         }
     }

@@ -6,6 +6,7 @@ mod doctor;
 mod flags;
 mod metrics;
 mod nodes;
+mod renewal;
 mod services;
 
 pub use app::run;

@@ -58,6 +58,31 @@
   {{- end }}
 {{- end }}
 
+{{- if and $proxmox.caCert (eq (toString $proxmox.insecure) "true") }}
+  {{- $faults = append $faults "proxmox.insecure turns off the check that proxmox.caCert is for: remove one of them." }}
+{{- end }}
+{{- if and (or .Values.existingConfigSecret .Values.config.clusters) (ne ($proxmox.region | default "proxmox") "proxmox") }}
+  {{- $faults = append $faults "proxmox.region would be ignored without proxmox.apiURL: set the cluster's region in the cloud config." }}
+{{- end }}
+{{- with .Values.lbmanager }}
+  {{- if and (not .hostname) (include "pontoon.balances" $) (or .classOnly (ne (.class | default "pontoon/ipvs") "pontoon/ipvs")) }}
+    {{- $faults = append $faults "lbmanager.class and classOnly would be ignored without lbmanager.hostname: set class and class_only in the cloud config." }}
+  {{- end }}
+{{- end }}
+
+{{- $running := include "pontoon.controllers" . | fromJsonArray }}
+{{- $hasAgents := or .Values.lbmanager.hostname .Values.config.lbmanager $hasPem $tls.existingSecret }}
+{{- if and $hasAgents (not (has "service" $running)) }}
+  {{- $faults = append $faults "lbmanager is set, but enabledControllers leaves out service, so no Service would be served: add service to it, or remove lbmanager." }}
+{{- else if not (include "pontoon.balances" . | empty | ternary (without $running "service") $running) }}
+  {{- $faults = append $faults "enabledControllers leaves nothing to do: name cloud-node, cloud-node-lifecycle or, with lbmanager, service. Empty means all." }}
+{{- end }}
+{{- range .Values.extraArgs }}
+  {{- if and (regexMatch "(?i)^--leader-elect=(f|false|n|no|off|0)$" .) (gt (int $.Values.replicaCount) 1) }}
+    {{- $faults = append $faults "Without an election every replica acts, and each ends the others' streams: remove --leader-elect from extraArgs, or set replicaCount=1." }}
+  {{- end }}
+{{- end }}
+
 {{- with .Values.serviceMonitor }}
   {{- if and .agents (not .enabled) }}
     {{- $faults = append $faults "Set serviceMonitor.enabled=true, or remove serviceMonitor.agents." }}
@@ -72,6 +97,28 @@
 {{- if $faults }}
   {{- fail (printf "\n%s" (join "\n" $faults)) }}
 {{- end }}
+{{- end }}
+
+{{/* The controllers that will run, as a JSON list. As in the program, the last flag and the first mention count. */}}
+{{- define "pontoon.controllers" -}}
+{{- $listed := .Values.enabledControllers | default (list "*") | join "," }}
+{{- range regexFindAll "--controllers[= ]\\S*" (.Values.extraArgs | default list | join " ") -1 }}
+  {{- $listed = trimPrefix "--controllers" . | trimPrefix "=" }}
+{{- end }}
+{{- $choices := regexReplaceAll "(-lb)?-controller" (nospace $listed) "" | splitList "," }}
+{{- $running := list }}
+{{- range $name := list "cloud-node" "cloud-node-lifecycle" "service" }}
+  {{- $runs := has "*" $choices }}
+  {{- range reverse $choices }}
+    {{- if eq (trimPrefix "-" .) $name }}
+      {{- $runs = eq . $name }}
+    {{- end }}
+  {{- end }}
+  {{- if $runs }}
+    {{- $running = append $running $name }}
+  {{- end }}
+{{- end }}
+{{- toJson $running }}
 {{- end }}
 
 {{/* The cloud config. It names the credentials by path, so that they rotate without a restart. */}}

@@ -46,6 +46,13 @@ rules:
     resources: [leases]
     resourceNames: [{{ quote .Values.leaderElection.leaseName }}]
     verbs: [get, update]
+  {{- if include "pontoon.balances" . }}
+  # It holds the renewed certificate for the agents. The key stays in the Secret, which the CCM cannot change.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [pontoon-ccm-certificate]
+    verbs: [get, update]
+  {{- end }}
 {{- range $kind := list "ClusterRole" "Role" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -6,7 +6,10 @@ use std::{
     time::Duration,
 };
 
-use clap::{ArgAction, Args, ValueEnum, builder::BoolishValueParser};
+use clap::{
+    ArgAction, Args, ValueEnum,
+    builder::{BoolishValueParser, NonEmptyStringValueParser},
+};
 
 /// Flags of every controller manager.
 #[derive(Args, Clone, Debug)]
@@ -64,10 +67,10 @@ pub(crate) struct ElectionFlags {
     #[arg(long = "leader-elect-retry-period", value_name = "TIME", default_value = "2s", value_parser = parse_period)]
     pub retry_period: Duration,
     /// Name of the Lease
-    #[arg(long = "leader-elect-resource-name", value_name = "NAME")]
+    #[arg(long = "leader-elect-resource-name", value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     pub lease_name: Option<String>,
     /// Namespace of the Lease
-    #[arg(long = "leader-elect-resource-namespace", value_name = "NAMESPACE")]
+    #[arg(long = "leader-elect-resource-namespace", value_name = "NAMESPACE", value_parser = NonEmptyStringValueParser::new())]
     pub lease_namespace: Option<String>,
     #[arg(long = "leader-elect-resource-lock", hide = true, value_parser = ["leases"])]
     _resource_lock: Option<String>,

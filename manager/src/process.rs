@@ -60,6 +60,12 @@ impl Manager {
         self.client.clone()
     }
 
+    /// Where the Lease is.
+    pub fn namespace(&self) -> &str {
+        let named = self.flags.election.lease_namespace.as_deref().or(self.component.lease_namespace);
+        named.unwrap_or(self.client.default_namespace())
+    }
+
     /// What `/metrics` serves. Names gain the prefix `pontoon_`.
     pub fn registry(&mut self) -> &mut Registry {
         &mut self.registry
@@ -73,6 +79,7 @@ impl Manager {
     where
         F: Future<Output = anyhow::Result<()>>,
     {
+        let namespace = self.namespace().to_owned();
         let Self { component, flags, timing, client, registry, leading } = self;
         let mut stop = StopSignals::listen()?;
         let readiness = Readiness::default();
@@ -89,8 +96,7 @@ impl Manager {
         }
 
         let name = flags.election.lease_name.as_deref().unwrap_or(component.lease_name);
-        let namespace = flags.election.lease_namespace.as_deref().or(component.lease_namespace);
-        let elector = Elector::new(&client, namespace.unwrap_or(client.default_namespace()), name, timing);
+        let elector = Elector::new(&client, &namespace, name, timing);
         let tenure = tokio::select! {
             tenure = elector.acquire(|| readiness.set()) => Some(tenure),
             () = stop.received() => None,

@@ -1,6 +1,8 @@
 //! The load-balancer agents, as an administrator sees them.
 
 mod release;
+#[allow(dead_code)]
+mod renewal;
 mod streams;
 
 use std::fmt;
@@ -12,6 +14,8 @@ use pontoon_proto::client::{self, Connection, Group, Pems};
 use pontoon_proto::v1;
 use tonic::Code;
 
+#[allow(unused_imports)]
+pub use self::renewal::Renewals;
 pub use self::streams::Streams;
 use crate::cluster::Hindrance;
 use crate::secrets;
@@ -48,7 +52,7 @@ impl AgentAccess {
         if addresses.is_empty() || !addresses.iter().all(is_address) {
             return Err(format!("{origin}: write agents like 192.0.2.11:9999,192.0.2.12:9999"));
         }
-        Ok(Self { addresses, pems: Pems { origin, cert, key, ca } })
+        Ok(Self { addresses, pems: Pems { origin, cert: renewal::latest(secret, cert), key, ca } })
     }
 
     pub fn group(&self) -> Group {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use pontoon_proto::client::BACKDATING;
 use pontoon_proto::v1;
 use x509_parser::pem::parse_x509_pem;
 
@@ -64,7 +65,15 @@ pub async fn issue(agents: &Agents, record: &Record, lifetime: Duration, ca: &st
         owner: record.ccm_owner(),
         validity_seconds: lifetime.as_secs(),
     };
-    Ok(Identity { cert: agents.issue(request).await?.certificate_pem, key, ca: ca.into() })
+    let (asked, cert) = (Timestamp::now(), agents.issue(request).await?.certificate_pem);
+    // It would replace one that works, and be replaced itself at once.
+    if let Some(early) = Certificate::parse(&cert).filter(|it| it.is_due(lifetime, asked - BACKDATING)) {
+        let end = early.not_after;
+        let message =
+            format!("the agents issued a certificate that ends at {end}: set their clock, or the provider's");
+        return Err(Hindrance::trouble("AgentError", message).into());
+    }
+    Ok(Identity { cert, key, ca: ca.into() })
 }
 
 #[cfg(test)]

@@ -85,6 +85,6 @@ pub(super) fn predecessors_agent(top: &Map, folder: &Path) -> Option<LoadBalance
     agents.retain(|agent| seen.insert(agent.clone()));
     let security = security.map();
     let [cert, key, ca] = ["cert", "key", "ca"].map(|key| read::pem_file(security.get(key), folder));
-    let tls = TlsFiles { cert: cert?, key: key?, ca: ca? };
+    let tls = TlsFiles::new(cert?, key?, ca?);
     Some(LoadBalancers { agents, tls, class: DEFAULT_CLASS.into(), default: true })
 }

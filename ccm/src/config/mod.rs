@@ -18,7 +18,10 @@ use std::{
 };
 
 use ipnet::IpNet;
-use pontoon_proto::input::{Document, Mistakes, read_text};
+use pontoon_proto::{
+    client::{self, Certificate, Group, Renewed},
+    input::{Document, Mistakes, read_pem, read_text},
+};
 use pontoon_proxmox::{Credentials, Tls};
 use serde::Serialize;
 use serde_json::json;
@@ -100,6 +103,32 @@ pub struct TlsFiles {
     pub cert: PathBuf,
     pub key: PathBuf,
     pub ca: PathBuf,
+    #[serde(skip)]
+    pub renewed: Renewed,
+}
+
+impl LoadBalancers {
+    pub fn group(&self) -> Group {
+        let TlsFiles { cert, key, ca, renewed } = self.tls.clone();
+        Group::new(self.agents.clone(), client::Credentials { cert, key, ca }).with_renewal(renewed)
+    }
+}
+
+impl TlsFiles {
+    fn new(cert: PathBuf, key: PathBuf, ca: PathBuf) -> Self {
+        Self { cert, key, ca, renewed: Renewed::default() }
+    }
+
+    /// The certificate in the file.
+    pub fn original(&self) -> Option<Certificate> {
+        Certificate::from_pem(&read_pem(&self.cert).ok()?)
+    }
+
+    /// The PEM text of the certificate that the agents are shown.
+    #[allow(dead_code)]
+    pub fn certificate(&self) -> Option<String> {
+        self.original().and_then(|original| self.renewed.pem(&original)).or_else(|| read_pem(&self.cert).ok())
+    }
 }
 
 impl Config {
@@ -153,7 +182,13 @@ pub fn follow(
 ) -> Result<(watch::Receiver<Arc<Config>>, impl Future<Output = ()> + use<>), Mistakes> {
     let file = file.to_owned();
     let mut in_use = read_text(&file).ok();
-    let (sender, receiver) = watch::channel(Arc::new(Config::load(&file)?));
+    let renewed = Renewed::default();
+    let load = move |file: &Path| {
+        let mut config = Config::load(file)?;
+        config.load_balancers.iter_mut().for_each(|agents| agents.tls.renewed = renewed.clone());
+        Ok(config)
+    };
+    let (sender, receiver) = watch::channel(Arc::new(load(&file)?));
     let reload = async move {
         let mut reported = None;
         loop {
@@ -163,7 +198,7 @@ pub fn follow(
                 continue;
             }
             // A faulty version is tried again, since the fault may lie in a file that it names.
-            match Config::load(&file) {
+            match load(&file) {
                 Ok(config) => {
                     info!("reloaded {}", file.display());
                     config.log_cautions();

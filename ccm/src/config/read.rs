@@ -15,7 +15,7 @@ use pontoon_proto::{
 };
 use pontoon_proxmox::{Client, Credentials, Settings, Source, Tls};
 
-use super::{Cluster, Config, LoadBalancers, NodeSettings, ProviderIdForm, TlsFiles, foreign};
+use super::{AddressRules, Cluster, Config, LoadBalancers, NodeSettings, ProviderIdForm, TlsFiles, foreign};
 use crate::nodes::is_label_value;
 
 const VERSION: u32 = 1;
@@ -57,6 +57,13 @@ pub(super) fn config(root: &Value, folder: &Path) -> Option<Config> {
         }
     }
 
+    let AddressRules { external, ignore, prefer, .. } = &nodes.addresses;
+    for network in [external, ignore, prefer].into_iter().flatten().filter(|it| **it != it.trunc()) {
+        let (whole, address) = (network.trunc(), network.addr());
+        cautions
+            .push(format!("{network} is read as the whole network {whole}: write that, or {address} alone"));
+    }
+
     let agents = top.get("lbmanager");
     let load_balancers = match foreign::predecessors_agent(&top, folder) {
         Some(_) if agents.is_present() => {
@@ -66,6 +73,9 @@ pub(super) fn config(root: &Value, folder: &Path) -> Option<Config> {
         None if agents.is_present() => load_balancers(&agents.map(), folder),
         predecessors => predecessors,
     };
+    if load_balancers.is_none() && top.get("security").is_present() {
+        cautions.push("security is set but managerHost is not, so no Service is served".into());
+    }
     Some(Config { clusters, nodes, load_balancers, cautions })
 }
 
@@ -219,9 +229,25 @@ fn load_balancers(keys: &Map, folder: &Path) -> Option<LoadBalancers> {
         listed.mistake(format!("has {agent} twice"));
     }
     let [cert, key, ca] = ["cert_file", "key_file", "ca_file"].map(|key| pem_file(keys.get(key), folder));
-    let class = keys.get("class").text().unwrap_or_else(|| DEFAULT_CLASS.into());
+    let class = class(&keys.get("class"));
     let default = !keys.get("class_only").boolean().unwrap_or(false);
-    Some(LoadBalancers { agents, tls: TlsFiles { cert: cert?, key: key?, ca: ca? }, class, default })
+    Some(LoadBalancers { agents, tls: TlsFiles::new(cert?, key?, ca?), class, default })
+}
+
+/// Kubernetes takes only the form of a label's key, so no Service could ever have any other.
+fn class(value: &Value) -> String {
+    let class = value.text().unwrap_or_else(|| DEFAULT_CLASS.into());
+    let (domain, name) = class.split_once('/').unwrap_or(("example.com", &class));
+    let is_domain = |text: &str| {
+        !text.is_empty() && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'))
+    };
+    if !is_domain(domain) || name.is_empty() || !is_label_value(name) {
+        value.mistake(format!(
+            "{} cannot be a loadBalancerClass: write it like {DEFAULT_CLASS}",
+            quoted(&class)
+        ));
+    }
+    class
 }
 
 pub(super) fn agents(listed: &Value, default_port: u16) -> Vec<String> {

@@ -123,6 +123,20 @@ fn all_mistakes_are_reported_together_with_line_and_key() {
 }
 
 #[test]
+fn a_value_that_would_turn_something_off_or_widen_it_is_named() {
+    for class in ["pontoon/", "Pontoon/ipvs", "pontoon/ipvs,other", "a/b/c"] {
+        let message = load(&OURS.replace("pontoon/ipvs", class)).unwrap_err().to_string();
+        assert!(message.contains("cannot be a loadBalancerClass"), "{message}");
+    }
+    for (text, words) in [
+        (OURS.replace("198.18.0.0/15", "198.18.0.5/15"), "the whole network 198.18.0.0/15"),
+        (PREDECESSORS.replace("192.0.2.11", "''"), "no Service is served"),
+    ] {
+        assert!(summary(&text)["cautions"].to_string().contains(words), "{words}");
+    }
+}
+
+#[test]
 fn a_newer_version_is_refused_without_further_complaint() {
     let mistakes = load("version: 2\nregions: {}\n").unwrap_err().0;
     assert_eq!(mistakes.len(), 1);

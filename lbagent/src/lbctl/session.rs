@@ -121,7 +121,7 @@ impl Session {
         }
     }
 
-    async fn reach(&self, address: &str) -> std::result::Result<Agent, client::Error> {
+    pub(super) async fn reach(&self, address: &str) -> std::result::Result<Agent, client::Error> {
         let mut connection = self.group.connect(address).await?;
         let status = Group::reply(address, connection.status(v1::Empty {})).await?;
         Ok(Agent { address: address.into(), status, connection })

@@ -36,7 +36,8 @@ impl Report {
         let soon = SOON.min(valid.end.duration_since(valid.start) / 4);
         match valid.end.duration_since(now) {
             _ if now < valid.start => {
-                self.failure("certificate", format!("it is not valid before {start}"), "set both clocks");
+                let message = format!("it is dated {start}, which is in the future");
+                self.warning("certificate", message, "check the agents' clock and this machine's");
             }
             left if !left.is_positive() => self.failure("certificate", format!("it expired at {end}"), renew),
             left if left < soon => self.warning("certificate", format!("it expires at {end}"), renew),
@@ -109,7 +110,7 @@ mod tests {
     #[test]
     fn a_certificate_is_a_warning_in_its_last_month_or_quarter() {
         for (last_year, last_month, now, expected) in [
-            (2031, 1, "2029-12-31", Status::Failed),
+            (2031, 1, "2029-12-31", Status::Warning),
             (2031, 1, "2030-11-30", Status::Ok),
             (2031, 1, "2030-12-03", Status::Warning),
             (2031, 1, "2031-01-01", Status::Failed),

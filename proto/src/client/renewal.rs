@@ -74,6 +74,15 @@ fn seconds(time: SystemTime) -> i64 {
 #[derive(Debug, Clone, Default)]
 pub struct Renewed(Arc<Mutex<Option<(Certificate, String)>>>);
 
+/// It belongs to no setting, so a renewal never counts as a change of the settings that carry it.
+impl PartialEq for Renewed {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Renewed {}
+
 impl Renewed {
     fn of(&self, original: &Certificate) -> Option<(Certificate, String)> {
         self.0

@@ -84,6 +84,7 @@ async fn its_rights_suffice_to_delete_a_node_and_reach_no_further() {
     let account = format!("--as=system:serviceaccount:kube-system:{RELEASE}");
     for (request, answer) in [
         ("update leases/cloud-controller-manager", "yes"),
+        ("update leases/pontoon-ccm-certificate", "yes"),
         ("update leases/kube-scheduler", "no"),
         ("get secrets", "no"),
         ("patch services", "no"),

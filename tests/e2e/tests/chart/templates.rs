@@ -253,11 +253,46 @@ fn missing_and_contradictory_values_fail_with_a_sentence_each() {
         ("proxmox", json!({"user": "root@pam"}), "user@realm!name"),
         ("proxmox", json!({"apiURL": "pve1:8006"}), "must start with https://"),
         ("proxmox", Value::Null, "Set proxmox.apiURL"),
+        ("enabledControllers", json!(["-service"]), "leaves nothing to do"),
+        ("enabledControllers", json!(["service"]), "leaves nothing to do"),
+        ("extraArgs", json!(["--leader-elect=false"]), "every replica acts"),
+        ("proxmox", json!({"insecure": true, "caCert": certificate()}), "remove one of them"),
         ("serviceMonitor", json!({"agents": ["lb:9100"]}), "Set serviceMonitor.enabled"),
         ("serviceMonitor", json!({"enabled": true, "agents": ["192.0.2.2"]}), "as host:port"),
     ] {
         let mut values = json!({"proxmox": proxmox()});
         values[key] = value;
+        let refusal = refusal(values);
+        assert!(refusal.contains(words), "{refusal}");
+    }
+}
+
+#[test]
+fn agents_without_the_service_controller_are_refused() {
+    let with = |key: &str, value: Value| json!({"proxmox": proxmox(), "lbmanager": {"hostname": "lb", "tls": {"existingSecret": "lb"}}, key: value});
+    for values in [
+        with("enabledControllers", json!(["cloud-node", "cloud-node-lifecycle"])),
+        with("enabledControllers", json!(["*", "-service-lb-controller", "service"])),
+        with("extraArgs", json!(["--controllers", "*,-service"])),
+    ] {
+        assert!(refusal(values).contains("no Service would be served"));
+    }
+    for list in [json!(["service-lb-controller"]), json!(["*,-cloud-node", "-route"])] {
+        Release::render(with("enabledControllers", list));
+    }
+}
+
+#[test]
+fn a_value_that_would_be_ignored_or_that_is_blank_is_refused() {
+    let agents = json!({"hostname": "lb", "tls": {"existingSecret": "lb"}, "classOnly": null});
+    for (values, words) in [
+        (json!({"existingConfigSecret": "theirs", "lbmanager": {"classOnly": true}}), "would be ignored"),
+        (json!({"existingConfigSecret": "theirs", "proxmox": {"region": "north"}}), "would be ignored"),
+        (json!({"proxmox": proxmox(), "lbmanager": agents}), "classOnly"),
+        (json!({"proxmox": proxmox(), "serviceAccount": {"create": null}}), "create"),
+        (json!({"proxmox": proxmox(), "rbac": null}), "rbac"),
+        (json!({"proxmox": proxmox(), "enabledControllers": ["cloud-nodes"]}), "enabledControllers"),
+    ] {
         let refusal = refusal(values);
         assert!(refusal.contains(words), "{refusal}");
     }
