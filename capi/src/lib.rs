@@ -23,7 +23,6 @@ mod records;
 mod secrets;
 mod seed;
 mod settings;
-mod site;
 #[cfg(test)]
 mod stored_formats;
 

@@ -6,7 +6,7 @@ use reqwest::Method;
 use serde_json::Value;
 
 use crate::{
-    Client, ErrorKind, Params, Result, VmId,
+    Client, Error, ErrorKind, Params, Result, VmId,
     request::Request,
     wire::{self, Fields},
 };
@@ -52,6 +52,10 @@ pub struct HostStatus {
 }
 
 impl ClusterStatus {
+    pub fn has_host(&self, name: &str) -> bool {
+        self.hosts.iter().any(|host| host.name == name)
+    }
+
     fn read(data: &Value) -> Option<Self> {
         let entries = data.as_array()?;
         let cluster = entries.iter().find(|entry| entry["type"] == "cluster");
@@ -93,13 +97,35 @@ impl Client {
         .await
     }
 
-    /// Needs Sys.Audit on `/`.
+    /// Needs Sys.Audit on `/`. A cluster's member that runs without corosync knows neither the cluster's name nor
+    /// its other hosts, so the next URL is asked instead.
     pub async fn cluster_status(&self) -> Result<ClusterStatus> {
-        let status = self.call(Request::get("/cluster/status", &[]), ClusterStatus::read).await?;
-        if !status.authoritative {
-            self.prefer_another_url();
+        let mut untried = self.url_count();
+        loop {
+            let status = self.call(Request::get("/cluster/status", &[]), ClusterStatus::read).await?;
+            // Such a member answers exactly as a standalone host does.
+            let lacks_corosync = status.name.is_none() && self.has_cluster_config().await?;
+            if lacks_corosync || !status.authoritative {
+                self.prefer_another_url();
+            }
+            if !lacks_corosync {
+                return Ok(status);
+            }
+            untried -= 1;
+            if untried == 0 {
+                let host = status.hosts.first().map_or("the answering host", |host| &host.name);
+                let message =
+                    format!("{host} is a cluster's member but runs without corosync, so it has no quorum");
+                return Err(Error::new(ErrorKind::NoQuorum, "GET /cluster/status", message).with_remedy(
+                    "see `systemctl status corosync` there, and give the other hosts' URLs too",
+                ));
+            }
         }
-        Ok(status)
+    }
+
+    /// Needs Sys.Audit on `/`.
+    async fn has_cluster_config(&self) -> Result<bool> {
+        self.call(Request::get("/cluster/config/nodes", &[]), |data| Some(!data.as_array()?.is_empty())).await
     }
 
     /// The lowest free VMID. It is not reserved: another caller may be offered the same one.

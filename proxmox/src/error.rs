@@ -55,7 +55,7 @@ pub enum ErrorKind {
     NoMatch,
     /// Several guests match.
     Ambiguous,
-    /// What holds the VMID cannot be identified yet.
+    /// What holds the VMID cannot be identified, or the answering cluster is not the guest's.
     Unproven,
 }
 

@@ -157,6 +157,10 @@ impl Client {
         let offline = inventory.hosts.iter().filter(|host| host.offline).count();
         if offline * 2 > inventory.hosts.len() {
             self.prefer_another_url();
+        } else if inventory.hosts.len() == 1 && self.url_count() > 1 {
+            // A member without corosync lists only itself. Asking for the status leaves its URL; a failure is for
+            // whoever needs the status to report.
+            let _ = self.cluster_status().await;
         }
         Ok(inventory)
     }

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use kube::api::ListParams;
 use kube::runtime::controller::Action;
 use kube::{Api, ResourceExt};
+use pontoon_proxmox::site;
 
 pub use self::pass::{Pass, Step};
 use self::pass::{Verdict, verdict};
@@ -25,7 +26,6 @@ use crate::api::{Condition, HeldRanges, Initialization, PveCluster};
 use crate::context::{Context, Error, cached};
 use crate::objects::{has_finalizer, set_finalizer, set_status};
 use crate::records::mark_if_copy;
-use crate::site::site;
 use crate::{delivery, endpoint};
 
 pub async fn reconcile(cached_object: Arc<PveCluster>, context: Arc<Context>) -> Result<Action, Error> {

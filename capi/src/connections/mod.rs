@@ -6,13 +6,14 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use pontoon_manager::CallMetrics;
-use pontoon_proxmox::{CallObserver, CallReport, Client, Settings};
+use pontoon_proxmox::{CallObserver, CallReport, Client, Finder, Settings};
 
 pub use self::credentials::CredentialText;
 
-/// Keeps a client's connections, and its knowledge of which URL answers, until its credentials change.
+/// Keeps a client's connections, its knowledge of which URL answers and the guests that it has read, until
+/// its credentials change.
 pub struct Connections {
-    clients: Mutex<HashMap<String, (CredentialText, Client)>>,
+    clients: Mutex<HashMap<String, (CredentialText, Finder)>>,
     on_call: CallObserver,
 }
 
@@ -25,18 +26,22 @@ impl Connections {
         Self { clients: Mutex::default(), on_call }
     }
 
-    /// `origin` names where the text came from.
     pub fn client(&self, origin: &str, text: &CredentialText) -> Result<Client, String> {
+        Ok(self.finder(origin, text)?.client().clone())
+    }
+
+    /// `origin` names where the text came from.
+    pub fn finder(&self, origin: &str, text: &CredentialText) -> Result<Finder, String> {
         let mut clients = self.clients.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, client)) = clients.get(origin).filter(|(known, _)| known == text) {
-            return Ok(client.clone());
+        if let Some((_, finder)) = clients.get(origin).filter(|(known, _)| known == text) {
+            return Ok(finder.clone());
         }
         let settings =
             text.settings().map(|settings| Settings { on_call: Some(self.on_call.clone()), ..settings });
         let client = settings.and_then(|settings| Client::new(settings).map_err(|error| error.to_string()));
-        let client = client.map_err(|error| format!("{origin}: {error}"))?;
-        clients.insert(origin.into(), (text.clone(), client.clone()));
-        Ok(client)
+        let finder = Finder::new(client.map_err(|error| format!("{origin}: {error}"))?);
+        clients.insert(origin.into(), (text.clone(), finder.clone()));
+        Ok(finder)
     }
 
     pub fn forget(&self, origin: &str) {

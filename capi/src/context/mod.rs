@@ -74,15 +74,24 @@ impl Context {
         user: &impl Resource,
         secret: Option<&str>,
     ) -> Result<pontoon_proxmox::Client, Error> {
+        Ok(self.finder(user, secret).await?.client().clone())
+    }
+
+    /// The same client, with its memory of guests.
+    pub async fn finder(
+        &self,
+        user: &impl Resource,
+        secret: Option<&str>,
+    ) -> Result<pontoon_proxmox::Finder, Error> {
         let invalid = |message| Error::Other(Reason::InvalidCredentials, message);
         let Some(name) = secret else {
             let missing = "set the PVECluster's credentialsRef, or the manager's PROXMOX_URL, PROXMOX_TOKEN and PROXMOX_SECRET";
             let text = self.settings.default_credentials.as_ref().ok_or_else(|| invalid(missing.into()))?;
-            return self.connections.client("the manager's PROXMOX_* variables", text).map_err(invalid);
+            return self.connections.finder("the manager's PROXMOX_* variables", text).map_err(invalid);
         };
         let secret = self.secret(user, name).await?;
         self.connections
-            .client(&secrets::origin(&secret), &CredentialText::from_secret(&secret))
+            .finder(&secrets::origin(&secret), &CredentialText::from_secret(&secret))
             .map_err(invalid)
     }
 

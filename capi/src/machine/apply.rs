@@ -7,12 +7,12 @@ use k8s_openapi::api::core::v1::Secret;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{DeleteParams, PostParams};
 use kube::{Resource, ResourceExt};
-use pontoon_proxmox::{Client, ErrorKind, TaskStatus, Upid};
+use pontoon_proxmox::{Client, ErrorKind, Finder, TaskStatus, Upid};
 use serde_json::json;
 
 use super::facts::{Holder, Seen};
 use super::observe::holder;
-use super::plan::{Identity, Outcome, conclude, identify};
+use super::plan::{Outcome, conclude, identify};
 use super::record::{Record, Stored};
 use super::step::{Call, Effect};
 use super::{Pass, Reason};
@@ -31,10 +31,11 @@ const CONFLICTS_TOLERATED: usize = 5;
 impl Pass<'_> {
     /// Announce, call, and store the reply. A crash at any point leaves the announcement.
     pub(super) async fn begin(&mut self, announced: Record, call: Call) -> Result<(), Error> {
-        let proxmox = self.proxmox().await?;
+        let finder = self.finder().await?;
+        let proxmox = finder.client();
         let image = match &call {
             Call::Upload { bootstrap_secret, seed, .. } => self.image(bootstrap_secret, seed).await?,
-            Call::Clone(..) | Call::Create(..) => self.ensure_pool(&proxmox).await.map(|()| Vec::new())?,
+            Call::Clone(..) | Call::Create(..) => self.ensure_pool(proxmox).await.map(|()| Vec::new())?,
             _ => Vec::new(),
         };
         let before = std::mem::replace(&mut self.record, announced);
@@ -45,13 +46,13 @@ impl Pass<'_> {
         }
         self.seen = Seen::default();
 
-        if let Err(error) = self.confirm(&proxmox, &call).await {
+        if let Err(error) = self.confirm(&finder, &call).await {
             conclude(&mut self.record, Outcome::NotSent, Timestamp::now());
             self.store_reply().await?;
             return Err(error);
         }
         let iso_name = self.record.iso_name();
-        let reply = tokio::time::timeout(CALL_LASTS, send(&proxmox, &call, &iso_name, &image)).await;
+        let reply = tokio::time::timeout(CALL_LASTS, send(proxmox, &call, &iso_name, &image)).await;
         let now = Timestamp::now();
         match (reply, &mut self.record.pending) {
             (Ok(Ok(upid)), Some(pending)) => {
@@ -73,27 +74,24 @@ impl Pass<'_> {
     }
 
     /// The last look before the call: storing the announcement took time, in which a VMID can change hands.
-    async fn confirm(&self, proxmox: &Client, call: &Call) -> Result<(), Error> {
+    async fn confirm(&self, finder: &Finder, call: &Call) -> Result<(), Error> {
         if let (
             Call::Migrate(guest, _) | Call::Start(guest) | Call::Stop(guest) | Call::Destroy(guest),
             Some(vm),
         ) = (call, &self.record.vm)
-            && identify(&self.record, vm, &proxmox.config(guest).await?) != Identity::Ours
+            && !identify(&self.record, vm, &finder.client().config(guest).await?).bears_our_mark()
         {
             return Err(Error::Other(Reason::Retrying, format!("VMID {} has changed hands", vm.vmid)));
         }
-        // A disk's name says only which VMID it is for. Listed first, it is older than the proof that follows.
+        // Proxmox deletes a disk by its name, which whoever holds the VMID may give to a new disk.
         if let (Call::DeleteVolume { host, volume }, Some(vm)) = (call, &self.record.vm)
             && !Stored::new(host, volume).is_iso()
         {
-            let listed =
-                proxmox.volumes(host, &volume.storage, "images").await?.iter().any(|it| it.id == *volume);
-            let is_leftover = match holder(proxmox, &self.record, vm).await? {
-                Holder::Nobody => listed,
-                Holder::Vm { config, .. } => listed && identify(&self.record, vm, &config) == Identity::Ours,
-                _ => false,
-            };
-            if !is_leftover {
+            let holds_vmid = matches!(
+                holder(finder, &self.record, vm).await?,
+                Holder::Vm { config, .. } if identify(&self.record, vm, &config).bears_our_mark()
+            );
+            if !holds_vmid {
                 return Err(Error::Other(Reason::Retrying, format!("{volume} may have changed hands")));
             }
         }
@@ -208,7 +206,9 @@ impl Pass<'_> {
 async fn send(proxmox: &Client, call: &Call, iso_name: &str, image: &[u8]) -> pontoon_proxmox::Result<Upid> {
     match call {
         Call::Clone(template, spec) => proxmox.clone_vm(template, spec).await,
-        Call::Create(guest, options) => proxmox.create_vm(&guest.host, guest.vmid, options.clone()).await,
+        Call::Create(guest, options) | Call::Reserve(guest, options) => {
+            proxmox.create_vm(&guest.host, guest.vmid, options.clone()).await
+        }
         Call::Migrate(guest, migration) => proxmox.migrate(guest, migration).await,
         Call::Resize { guest, disk, size_gib, digest } => {
             proxmox.resize(guest, disk, *size_gib, digest.as_deref()).await

@@ -108,18 +108,19 @@ pub struct Listing {
     pub volumes: Vec<Volume>,
 }
 
-/// What holds a VMID.
+/// What holds the recorded VMID.
 #[derive(Clone, Debug)]
 pub enum Holder {
-    /// Proven by a quorate or standalone host.
+    /// Our VM is proven absent, and its VMID is free.
     Nobody,
-    Vm {
-        host: String,
-        config: GuestConfig,
-    },
-    Container,
-    /// Something that the token cannot see.
-    Hidden,
+    /// Our VM is proven absent, and another guest has its VMID.
+    Another(Option<GuestConfig>),
+    /// A VM that is ours, or may be.
+    Vm { host: String, config: GuestConfig },
+    /// Not our VM, whose UUID is on this other one.
+    Moved(GuestRef),
+    /// The token may not see it, as the message says.
+    Hidden(String),
 }
 
 #[derive(Clone, Debug)]

@@ -84,7 +84,7 @@ pub async fn reconcile(cached_object: Arc<PveMachine>, context: Arc<Context>) ->
     }
     context.ledger.enter(&object, Some(&record));
     let seen = Seen::default();
-    Pass { context: &context, api, object, owners, stored, record, seen, proxmox: None, done: Vec::new() }
+    Pass { context: &context, api, object, owners, stored, record, seen, finder: None, done: Vec::new() }
         .run()
         .await
 }
@@ -122,7 +122,7 @@ struct Pass<'a> {
     stored: Option<Record>,
     record: Record,
     seen: Seen,
-    proxmox: Option<pontoon_proxmox::Client>,
+    finder: Option<pontoon_proxmox::Finder>,
     done: Vec<step::Effect>,
 }
 
@@ -207,11 +207,15 @@ impl Pass<'_> {
     }
 
     async fn proxmox(&mut self) -> Result<pontoon_proxmox::Client, Error> {
-        if let Some(client) = &self.proxmox {
-            return Ok(client.clone());
+        Ok(self.finder().await?.client().clone())
+    }
+
+    async fn finder(&mut self) -> Result<pontoon_proxmox::Finder, Error> {
+        if let Some(finder) = &self.finder {
+            return Ok(finder.clone());
         }
-        let client = self.context.proxmox(&self.object, self.record.credentials.as_deref()).await?;
-        Ok(self.proxmox.insert(client).clone())
+        let finder = self.context.finder(&self.object, self.record.credentials.as_deref()).await?;
+        Ok(self.finder.insert(finder).clone())
     }
 }
 

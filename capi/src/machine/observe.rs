@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, ResourceExt};
 use pontoon_proxmox::{
-    Client, ClusterStatus, ErrorKind, GuestConfig, GuestKind, TaskFilter, TaskStatus, Upid,
+    Absence, Client, ErrorKind, Finder, GuestConfig, GuestKind, Lookup, Query, TaskFilter, TaskStatus, Upid,
 };
 
 use super::facts::{ClaimState, Holder, Listing, Look, Shelf};
@@ -12,7 +12,6 @@ use super::record::{Operation, Pending, Record, Vm};
 use super::{Pass, Reason};
 use crate::api::upstream::{Claim, ClaimedAddress, is_deleting};
 use crate::context::Error;
-use crate::site::{is_same_site, site};
 
 impl Pass<'_> {
     pub(super) async fn observe(&mut self, look: Look) -> Result<(), Error> {
@@ -27,15 +26,15 @@ impl Pass<'_> {
                 self.seen.namespace_deleting = Some(is_deleting(&namespace));
             }
             look => {
-                let proxmox = self.proxmox().await?;
-                self.observe_proxmox(&proxmox, look).await?;
+                let finder = self.finder().await?;
+                self.observe_proxmox(&finder, look).await?;
             }
         }
         Ok(())
     }
 
-    async fn observe_proxmox(&mut self, proxmox: &Client, look: Look) -> Result<(), Error> {
-        let (seen, record) = (&mut self.seen, &self.record);
+    async fn observe_proxmox(&mut self, finder: &Finder, look: Look) -> Result<(), Error> {
+        let (proxmox, seen, record) = (finder.client(), &mut self.seen, &self.record);
         let text = |error: pontoon_proxmox::Error| error.to_string();
         match (look, &record.vm, &record.pending) {
             (Look::Site, ..) => seen.site = Some(proxmox.cluster_status().await?),
@@ -57,14 +56,14 @@ impl Pass<'_> {
             }
             (Look::Volumes(shelf), vm, _) => {
                 let listing = volumes(proxmox, &shelf).await.map_err(text);
-                // A volume is a leftover only if its VMID was still free after it had been listed.
+                // A volume with our VMID may be a new holder's, so that is looked at again.
                 let mut listed = listing.iter().flat_map(|listing| &listing.volumes);
                 if vm.as_ref().is_some_and(|vm| listed.any(|volume| volume.owner == Some(vm.vmid))) {
                     seen.holder = None;
                 }
                 seen.shelves.insert(shelf, listing);
             }
-            (Look::Vm, Some(vm), _) => seen.holder = Some(holder(proxmox, record, vm).await?),
+            (Look::Vm, Some(vm), _) => seen.holder = Some(holder(finder, record, vm).await?),
             (Look::RunningTasks, _, Some(pending)) => {
                 seen.running_tasks = Some(running(proxmox, pending).await?)
             }
@@ -91,56 +90,46 @@ impl Pass<'_> {
     }
 }
 
-/// Looks where the VM last was, then where the cluster lists it. Any answer but our own VM needs
-/// authority: a host that has been cut off may still show whoever had the VMID before us.
-pub(super) async fn holder(proxmox: &Client, record: &Record, vm: &Vm) -> Result<Holder, Error> {
-    let is_ours = |config: &GuestConfig| identify(record, vm, config) == Identity::Ours;
-    match proxmox.config(&vm.guest()).await {
-        Ok(config) if is_ours(&config) => return Ok(Holder::Vm { host: vm.host.clone(), config }),
+/// Looks where the VM last was. Anything but our own VM there is for the [`Finder`] to settle.
+pub(super) async fn holder(finder: &Finder, record: &Record, vm: &Vm) -> Result<Holder, Error> {
+    let identity = |config: &GuestConfig| identify(record, vm, config);
+    match finder.client().config(&vm.guest()).await {
+        Ok(config) if identity(&config).bears_our_mark() => {
+            return Ok(Holder::Vm { host: vm.host.clone(), config });
+        }
         Err(error) if error.kind() == ErrorKind::Unauthorized => return Err(error.into()),
         // The host may be down or removed, with the VM recovered elsewhere.
         _ => {}
     }
-    // Quorum and what follows must be the word of one and the same host.
-    let witness = proxmox.pinned();
-    let status = witness.cluster_status().await?;
-    let authority = authority(&status, vm);
-    let holder = match witness.inventory().await?.guest(vm.vmid) {
-        Some(guest) if guest.kind == GuestKind::Lxc => Holder::Container,
-        Some(guest) if status.hosts.iter().all(|member| member.name != guest.host) => {
-            let (vmid, host) = (vm.vmid, &guest.host);
-            let message = format!(
-                "VM {vmid} is listed on {host}, which has left the cluster: remove \
-                 /etc/pve/nodes/{host}/qemu-server/{vmid}.conf, or move it to another host's folder"
-            );
-            return Err(Error::Other(Reason::VMUnverified, message));
+    let query =
+        Query { uuid: vm.uuid, kind: Some(GuestKind::Qemu), site: Some(vm.site.clone()), ..Query::default() };
+    match finder.lookup_vm(vm.vmid, &query, |config| identity(config) != Identity::Another).await {
+        Ok(Lookup::Absent(Absence::VmIdFree(_))) => Ok(Holder::Nobody),
+        Ok(Lookup::Absent(Absence::VmIdReused(vmid))) => Ok(Holder::Another(finder.last_read(vmid))),
+        Ok(Lookup::Found(found)) if found.guest.vmid != vm.vmid => Ok(Holder::Moved(found.guest.reference())),
+        Ok(Lookup::Found(found)) => {
+            // The planner needs the pending changes too.
+            let config = finder.client().config(&found.guest.reference()).await?;
+            if identity(&config) == Identity::Another {
+                return Err(Error::Other(Reason::Retrying, format!("VMID {} has changed hands", vm.vmid)));
+            }
+            Ok(Holder::Vm { host: found.guest.host, config })
         }
-        Some(guest) => {
-            Holder::Vm { host: guest.host.clone(), config: witness.config(&guest.reference()).await? }
+        Err(error) => {
+            let doubt = format!("cannot tell whether VM {} exists: {error}", vm.vmid);
+            match error.kind() {
+                ErrorKind::Forbidden => Ok(Holder::Hidden(doubt)),
+                ErrorKind::NoQuorum | ErrorKind::Unproven | ErrorKind::Ambiguous => {
+                    Err(Error::Other(Reason::VMUnverified, doubt))
+                }
+                _ => Err(error.into()),
+            }
         }
-        None if witness.is_vmid_free(vm.vmid).await? => Holder::Nobody,
-        None => Holder::Hidden,
-    };
-    match &holder {
-        Holder::Vm { config, .. } if is_ours(config) => Ok(holder),
-        _ => authority.map(|()| holder),
     }
 }
 
-/// Whether the answering host can speak for the cluster that the VM was made in.
-fn authority(status: &ClusterStatus, vm: &Vm) -> Result<(), Error> {
-    let doubt = if !status.authoritative {
-        "the Proxmox cluster has no quorum".to_owned()
-    } else if !is_same_site(&vm.site, status) {
-        format!("it was made in {}, and the credentials now lead to {}", vm.site, site(status))
-    } else {
-        return Ok(());
-    };
-    Err(Error::Other(Reason::VMUnverified, format!("cannot tell whether VM {} exists: {doubt}", vm.vmid)))
-}
-
 async fn is_member(proxmox: &Client, host: &str) -> pontoon_proxmox::Result<bool> {
-    Ok(proxmox.cluster_status().await?.hosts.iter().any(|member| member.name == host))
+    Ok(proxmox.cluster_status().await?.has_host(host))
 }
 
 async fn task(proxmox: &Client, upid: &Upid) -> Result<Option<TaskStatus>, Error> {
@@ -187,7 +176,7 @@ async fn volumes(proxmox: &Client, shelf: &Shelf) -> pontoon_proxmox::Result<Lis
     {
         Some(storage) => list(&storage.host).await,
         // A host that has been removed has taken its local volumes with it.
-        None if inventory.host(&shelf.host).is_none() && !inventory.hosts.is_empty() => Ok(nothing),
+        None if !is_member(proxmox, &shelf.host).await? => Ok(nothing),
         None => Err(error),
     }
 }

@@ -68,7 +68,7 @@ pub struct Address {
 pub struct Vm {
     pub vmid: VmId,
     pub stage: Stage,
-    /// Which Proxmox cluster: see [`crate::site::site`].
+    /// Which Proxmox cluster: see [`pontoon_proxmox::site_with_hosts`].
     pub site: String,
     /// Where the VM was last seen, or is first expected.
     pub host: String,
@@ -160,6 +160,8 @@ pub enum Operation {
     Start,
     Stop,
     Destroy,
+    /// Making a placeholder VM.
+    Reserve,
     DeleteVolume,
 }
 
@@ -259,9 +261,16 @@ impl Record {
         format!("pontoon/v{VERSION}/{}/{vmid}", self.id)
     }
 
+    pub fn placeholder_mark(&self, vmid: VmId) -> String {
+        format!("{}/placeholder", self.mark(vmid))
+    }
+
     pub fn is_marked(&self, vmid: VmId, config: &GuestConfig) -> bool {
-        let mark = self.mark(vmid);
-        config.description().split_whitespace().any(|word| word == mark)
+        has_word(config, &self.mark(vmid))
+    }
+
+    pub fn is_placeholder(&self, vmid: VmId, config: &GuestConfig) -> bool {
+        has_word(config, &self.placeholder_mark(vmid))
     }
 
     pub fn iso_name(&self) -> String {
@@ -271,6 +280,10 @@ impl Record {
     pub fn addresses(&self) -> &[Address] {
         self.addresses.as_deref().unwrap_or_default()
     }
+}
+
+fn has_word(config: &GuestConfig, mark: &str) -> bool {
+    config.description().split_whitespace().any(|word| word == mark)
 }
 
 impl Recorded for PveMachine {

@@ -41,7 +41,7 @@ impl Doctor {
             report.about(format!("Proxmox, region {region}"));
             let mut findings = Vec::new();
             if let Some(site) = Site::examine(connection, &mut findings).await {
-                findings.extend(site.judge(&site.ccm_needs()).await);
+                findings.extend(site.judge_ccm_token().await);
                 sites.insert(region.as_str(), site);
             }
             note(&mut report, findings);

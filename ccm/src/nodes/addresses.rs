@@ -69,7 +69,7 @@ pub fn desired(
     let (external, internal): (Vec<_>, Vec<_>) = own.into_iter().partition(|ip| within(&rules.external, ip));
     let internal = if provided.addresses.is_empty() { &internal } else { &provided.addresses };
     let adds_nothing = internal.iter().chain(&external).all(|ip| published.contains(ip));
-    let is_partial = matches!(instance.interfaces, Interfaces::Unavailable(_));
+    let is_partial = matches!(instance.interfaces, Interfaces::Unavailable(_) | Interfaces::NeedsMonitor);
     // The guest may have overruled its static addresses, so they alone replace nothing that it gave.
     let recorded_uuid = node.identity.record.as_ref().and_then(|record| record.uuid);
     let is_settled = !published.is_empty()
@@ -96,7 +96,7 @@ pub fn desired(
 fn guests_own(instance: &Instance, rules: &AddressRules, published: &[IpAddr]) -> Vec<IpAddr> {
     let interfaces = match &instance.interfaces {
         Interfaces::Reported(interfaces) => interfaces.as_slice(),
-        Interfaces::NotAsked | Interfaces::Unavailable(_) => &[],
+        Interfaces::NotAsked | Interfaces::Unavailable(_) | Interfaces::NeedsMonitor => &[],
     };
     let is_allowed = |address: &&IpNet| {
         let ip = address.addr();

@@ -148,7 +148,8 @@ impl Cloud {
         let kind = node.identity.record.as_ref().and_then(|record| record.kind);
         let mut answer = Ok(Answer::NoMatch);
         for uuid in uuids {
-            let query = Query { vmid, uuid, kind, mac: mac.cloned(), name: Some(node.name.clone()) };
+            let query =
+                Query { vmid, uuid, kind, mac: mac.cloned(), name: Some(node.name.clone()), site: None };
             match self.finders[region].lookup(survey.inventory(region)?, &query).await.map_err(Doubt::from) {
                 // A failure to look for a likelier UUID must not move the Node to another guest.
                 Ok(Lookup::Found(found)) if answer.is_err() && vmid != Some(found.guest.vmid) => {}
@@ -225,7 +226,12 @@ impl Cloud {
             Interfaces::Unavailable("it is stopped".into())
         } else {
             let reported = self.finders[region].client().interfaces(&guest.reference()).await;
-            reported.map_or_else(|error| Interfaces::Unavailable(error.to_string()), Interfaces::Reported)
+            match reported {
+                Ok(interfaces) => Interfaces::Reported(interfaces),
+                // The usual remedy, to grant it, would let the cluster run commands in any guest.
+                Err(error) if error.message().contains("VM.Monitor") => Interfaces::NeedsMonitor,
+                Err(error) => Interfaces::Unavailable(error.to_string()),
+            }
         };
         Verdict::Found(Box::new(Instance { region: region.into(), guest, config, interfaces }))
     }

@@ -188,13 +188,18 @@ impl Planner<'_> {
         if addresses::ips(&desired).next().is_none() && instance.guest.power != Power::Stopped {
             let why = match (&instance.interfaces, instance.guest.kind) {
                 (Interfaces::Unavailable(error), _) => error.as_str(),
+                (Interfaces::NeedsMonitor, _) => {
+                    "on Proxmox 8 a token that only reads cannot ask the guest agent"
+                }
                 (Interfaces::NotAsked, GuestKind::Qemu) => {
                     "it has no static ipconfig, and its guest agent is not enabled"
                 }
                 _ => "its NICs have none that may be published",
             };
-            let remedy =
-                "Run the guest agent, give the guest a static address, or give the kubelet --node-ip.";
+            let remedy = match instance.interfaces {
+                Interfaces::NeedsMonitor => "Give the guest a static address, or give the kubelet --node-ip.",
+                _ => "Run the guest agent, give the guest a static address, or give the kubelet --node-ip.",
+            };
             self.warn(
                 "NoAddress",
                 format!("No address is known for {}: {why}. {remedy}", instance.describe()),

@@ -26,6 +26,8 @@ pub enum Interfaces {
     NotAsked,
     Reported(Vec<Interface>),
     Unavailable(String),
+    /// On Proxmox 8, a token that only reads cannot ask the guest agent.
+    NeedsMonitor,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

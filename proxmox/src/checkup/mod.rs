@@ -112,6 +112,9 @@ async fn ask(settings: &Settings, url: &str) -> Result<Answer, Error> {
 
 fn judge_url(url: &str, tls: &Tls, outcome: &Result<Answer, Error>, any_answers: bool) -> Finding {
     match (outcome, tls) {
+        (Ok(Answer { status: Err(error), .. }), _) if error.kind() == ErrorKind::NoQuorum => {
+            Finding { fatal: false, ..Finding::of_error("url", error) }
+        }
         (Ok(_), Tls::Insecure) => Finding::warning(
             "tls",
             format!("{url} is not verified, so anyone on the way can take the token"),

@@ -58,6 +58,11 @@ impl Need {
     }
 }
 
+/// Proxmox 8's VM.Monitor does not: it also runs commands in guests.
+fn only_reads(privilege: &str) -> bool {
+    privilege.ends_with(".Audit")
+}
+
 /// The role is named after its content, so if it exists already it is the right one.
 fn pveum(principal: &str, path: &str, privileges: &BTreeSet<&str>) -> String {
     let privileges = privileges.iter().copied().collect::<Vec<_>>().join(" ");
@@ -97,14 +102,34 @@ impl Site {
         judged.await.unwrap_or_else(|error| vec![Finding::of_error(CHECK, &error)])
     }
 
-    /// What the CCM's token needs. It may be limited to some guests, such as a pool's.
-    pub fn ccm_needs(&self) -> Vec<Need> {
+    /// The CCM's token must read, and should do no more. It may be limited to some guests, such as a pool's.
+    pub async fn judge_ccm_token(&self) -> Vec<Finding> {
         let listed = || self.inventory.guests.first().map(|guest| format!("/vms/{}", guest.vmid));
-        vec![
+        let mut needs = vec![
             Need::new("/", "Sys.Audit", "see the quorum, which a proof that a VM is gone needs"),
             Need::new("/vms", "VM.Audit", "read the guests").or_on(listed()),
-            self.agent_need("/vms").or_on(listed()),
-        ]
+        ];
+        if only_reads(self.version.agent_privilege()) {
+            needs.push(self.agent_need("/vms").or_on(listed()));
+        }
+        let mut findings = self.judge(&needs).await;
+        let mut writes = BTreeSet::new();
+        for path in ["/".into(), "/vms".into()].into_iter().chain(listed()) {
+            // `judge` has reported a failure of this call.
+            let held = self.client.privileges(&path).await.unwrap_or_default();
+            writes.extend(held.into_keys().filter(|name| !only_reads(name)));
+        }
+        if !writes.is_empty() {
+            findings.push(Finding::warning(
+                CHECK,
+                format!(
+                    "this token goes to the workload cluster, and has {}, with which it can do more than read",
+                    Vec::from_iter(writes).join(", ")
+                ),
+                "run setup-proxmox again if it made the token, or else give the CCM a token of its own, which can only read",
+            ));
+        }
+        findings
     }
 
     pub fn agent_need(&self, path: &str) -> Need {

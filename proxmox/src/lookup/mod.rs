@@ -1,7 +1,7 @@
 //! Finds a guest, or proves that it is gone. Nothing may be deleted on any other evidence.
 //!
 //! A guest is absent only when all three hold:
-//! 1. the answering host is quorate or standalone;
+//! 1. the answering host is quorate, or standalone with no cluster configured;
 //! 2. its UUID, or a container's MAC address, is seen on no guest;
 //! 3. its VMID is free, or readable and another guest's.
 //!
@@ -20,8 +20,8 @@ use uuid::Uuid;
 
 use self::search::Reach;
 use crate::{
-    Client, Error, ErrorKind, Guest, GuestConfig, GuestKind, Inventory, Result, VmId, error::grant,
-    per_host::PerHost,
+    Client, ClusterStatus, Error, ErrorKind, Guest, GuestConfig, GuestKind, Inventory, Result, VmId,
+    error::grant, is_same_site, per_host::PerHost, site_with_hosts,
 };
 
 /// What is known of the guest. Give everything that was recorded when it was last found.
@@ -36,6 +36,8 @@ pub struct Query {
     pub mac: Option<String>,
     /// Only says where to look first, and chooses among VMs that share a UUID. See [`Finder::find_by_name`].
     pub name: Option<String>,
+    /// The [`site_with_hosts`] that the guest was made in. No other can prove it absent.
+    pub site: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -164,12 +166,34 @@ impl Finder {
             }
         }
         match query.vmid {
-            Some(vmid) => self.find_or_prove_absent(vmid, query, inventory.taken_at).await,
+            Some(vmid) => {
+                let judge = |kind, config: &GuestConfig| query.judge(kind, config);
+                self.find_or_prove_absent(vmid, query, inventory.taken_at, judge).await
+            }
             None => match self.find_namesake(inventory, query).await {
                 Some(found) => Ok(found),
                 None => self.find_by_uuid(query, inventory.taken_at).await,
             },
         }
+    }
+
+    /// For a caller that knows its VM by more than a UUID: `is_ours` judges the VM that holds `vmid`.
+    pub async fn lookup_vm(
+        &self,
+        vmid: VmId,
+        query: &Query,
+        is_ours: impl Fn(&GuestConfig) -> bool,
+    ) -> Result<Lookup> {
+        let judge = |kind, config: &GuestConfig| match kind == GuestKind::Qemu && is_ours(config) {
+            true => Holder::Ours(Match::VmId),
+            false => Holder::Other,
+        };
+        self.find_or_prove_absent(vmid, query, Instant::now(), judge).await
+    }
+
+    /// The configuration that a lookup last read under this VMID.
+    pub fn last_read(&self, vmid: VmId) -> Option<GuestConfig> {
+        self.readings().get(&vmid).map(|reading| reading.config.clone())
     }
 
     /// The one guest with this name, templates aside. It is the last resort: names need not be unique or lasting.
@@ -210,17 +234,26 @@ impl Finder {
         })
     }
 
-    async fn find_or_prove_absent(&self, vmid: VmId, query: &Query, since: Instant) -> Result<Lookup> {
+    async fn find_or_prove_absent(
+        &self,
+        vmid: VmId,
+        query: &Query,
+        since: Instant,
+        judge: impl Fn(GuestKind, &GuestConfig) -> Holder,
+    ) -> Result<Lookup> {
         // One host must give every answer, and be quorate both before and after them.
         let witness = self.client.pinned();
-        let quorate_before = require_quorum(&witness).await;
+        let quorate_before = require_authority(&witness, query).await;
         let inventory = witness.inventory().await?;
 
         // Why the VMID's holder, if it has one, could not be shown to be another guest.
         let mut doubt = Some(hidden(vmid));
         if let Some(guest) = inventory.guest(vmid) {
+            if quorate_before.as_ref().is_ok_and(|status| !status.has_host(&guest.host)) {
+                return Err(on_removed_host(guest));
+            }
             match self.read(&witness, &inventory, guest).await {
-                Ok(config) => match query.judge(guest.kind, &config) {
+                Ok(config) => match judge(guest.kind, &config) {
                     Holder::Ours(by) => return Ok(found(guest, config, by)),
                     Holder::Other => doubt = None,
                     Holder::Unfinished => {
@@ -245,7 +278,7 @@ impl Finder {
             return Ok(elsewhere);
         }
         quorate_before?;
-        require_quorum(&witness).await?;
+        require_authority(&witness, query).await?;
         Ok(Lookup::Absent(absence))
     }
 
@@ -281,14 +314,29 @@ impl Finder {
     }
 }
 
-async fn require_quorum(witness: &Client) -> Result<()> {
-    if witness.cluster_status().await?.authoritative {
-        return Ok(());
+/// The cluster's status, if the answering host can speak for the cluster that the guest was in.
+async fn require_authority(witness: &Client, query: &Query) -> Result<ClusterStatus> {
+    let status = witness.cluster_status().await?;
+    if !status.authoritative {
+        let message = "the answering host has no quorum, so what it knows may be stale";
+        return Err(failure(ErrorKind::NoQuorum, message.into()));
     }
-    Err(failure(
-        ErrorKind::NoQuorum,
-        "the answering host has no quorum, so what it knows may be stale".into(),
-    ))
+    if let Some(recorded) = query.site.as_ref().filter(|recorded| !is_same_site(recorded, &status)) {
+        let message = format!(
+            "it was made in {recorded}, and the credentials now lead to {}",
+            site_with_hosts(&status)
+        );
+        return Err(failure(ErrorKind::Unproven, message));
+    }
+    Ok(status)
+}
+
+fn on_removed_host(Guest { vmid, host, kind, .. }: &Guest) -> Error {
+    let folder = if *kind == GuestKind::Lxc { "lxc" } else { "qemu-server" };
+    failure(ErrorKind::Unproven, format!("guest {vmid} is listed on {host}, which has left the cluster"))
+        .with_remedy(format!(
+            "remove /etc/pve/nodes/{host}/{folder}/{vmid}.conf, or move it to another host's folder"
+        ))
 }
 
 fn hidden(vmid: VmId) -> Error {

@@ -81,6 +81,11 @@ impl Client {
         self.shared.settings.on_usage.as_ref()
     }
 
+    /// How many URLs a call may try.
+    pub(crate) fn url_count(&self) -> usize {
+        if self.pin.is_some() { 1 } else { self.shared.roots.len() }
+    }
+
     fn current(&self) -> usize {
         self.pin.unwrap_or_else(|| self.shared.preferred.load(Ordering::Relaxed))
     }
@@ -125,7 +130,7 @@ impl Client {
     }
 
     async fn persist(&self, request: &Request) -> Result<Value> {
-        let urls = if self.pin.is_some() { 1 } else { self.shared.roots.len() };
+        let urls = self.url_count();
         let first = self.current();
         let mut attempts = 0;
         loop {

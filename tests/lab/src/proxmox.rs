@@ -12,7 +12,7 @@ pub const TEMPLATE: u32 = 9000;
 
 pub struct Proxmox {
     pub simulator: Simulator,
-    /// Has the privileges that the manual asks for, and no more.
+    /// Has exactly the installer's privileges.
     pub ccm_token: Token,
     hosts: Vec<String>,
 }
@@ -24,8 +24,7 @@ impl Proxmox {
         let hosts = options.hosts.clone();
         let _inside = host.sandbox().runtime().enter();
         let simulator = Simulator::serve(options, host.listen((host.address(), plan::PROXMOX_PORT))?)?;
-        let ccm_token = simulator
-            .add_token("kubernetes@pve!ccm", &[Grant::new("/", privileges::ccm(simulator.version()))]);
+        let ccm_token = simulator.add_token("kubernetes@pve!ccm", &Grant::for_ccm(simulator.version()));
         Ok(Self { simulator, ccm_token, hosts })
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Refusal, world::World};
+use crate::{Refusal, Version, world::World};
 
 /// The user, whom no check stops. Even this user's tokens are not it.
 pub(crate) const ROOT: &str = "root@pam";
@@ -29,6 +29,11 @@ impl Grant {
         }
     }
 
+    /// All that the installer grants to the CCM's token. One of its tests holds the two together.
+    pub fn for_ccm(version: Version) -> Vec<Self> {
+        vec![Self::new("/", privileges::ccm(version))]
+    }
+
     /// The role NoAccess, which also overrides what a pool gives.
     pub fn no_access(path: &str) -> Self {
         Self { path: path.into(), privileges: BTreeSet::new() }
@@ -39,12 +44,10 @@ impl Grant {
 pub mod privileges {
     use crate::Version;
 
+    /// Proxmox 8 has no privilege that asks the guest agent and only reads.
     pub fn ccm(version: Version) -> Vec<&'static str> {
-        vec![
-            "VM.Audit",
-            "Sys.Audit",
-            if version == Version::V8 { "VM.Monitor" } else { "VM.GuestAgent.Audit" },
-        ]
+        let agent = (version == Version::V9).then_some("VM.GuestAgent.Audit");
+        ["VM.Audit", "Sys.Audit"].into_iter().chain(agent).collect()
     }
 
     /// Without Sys.Console, which only Proxmox HA needs.
@@ -53,7 +56,8 @@ pub mod privileges {
                     VM.Config.Network VM.Config.CDROM VM.Config.Options VM.Config.HWType VM.Config.Cloudinit \
                     Datastore.Audit Datastore.AllocateSpace Datastore.AllocateTemplate Datastore.Allocate \
                     SDN.Use Pool.Audit Pool.Allocate";
-        ccm(version).into_iter().chain(more.split_whitespace()).collect()
+        let agent = (version == Version::V8).then_some("VM.Monitor");
+        ccm(version).into_iter().chain(agent).chain(more.split_whitespace()).collect()
     }
 
     pub fn all(version: Version) -> Vec<&'static str> {

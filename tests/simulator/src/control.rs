@@ -292,6 +292,16 @@ impl Simulator {
         self.shared.world().quorum = Some(quorate);
     }
 
+    /// Without corosync a host looks like a standalone one, and learns of no later change to the guests.
+    pub fn set_corosync(&self, host: &str, running: bool) {
+        let mut world = self.shared.world();
+        let known = world.guests.clone();
+        match running {
+            true => world.without_corosync.remove(host),
+            false => world.without_corosync.insert(host.into(), known),
+        };
+    }
+
     /// While frozen, statistics are neither reported nor expire.
     pub fn freeze_statistics(&self, frozen: bool) {
         self.shared.world().statistics_frozen = frozen;

@@ -29,7 +29,8 @@ pub fn is_loaded() -> bool {
 pub fn check(method: &str, route: &str, params: &BTreeMap<String, String>) -> BTreeMap<String, String> {
     let Some(schema) = &*SCHEMA else { return BTreeMap::new() };
     let endpoint = &schema["endpoints"][route][method];
-    if endpoint.is_null() {
+    // Our copy of the schema lacks this call, which takes no parameter.
+    if endpoint.is_null() && (method, route) != ("GET", "/cluster/config/nodes") {
         return [("route".into(), format!("{method} {route} is not in the schema"))].into();
     }
     let known = &endpoint["parameters"]["properties"];

@@ -35,6 +35,8 @@ pub(crate) struct World {
     pub clones: CloneLoad,
     /// Overrides the count of votes.
     pub quorum: Option<bool>,
+    /// Hosts that run without corosync, each with the guests that it last knew of.
+    pub without_corosync: BTreeMap<String, BTreeMap<u32, Guest>>,
     pub statistics_frozen: bool,
     /// Simulated time since the start.
     pub now: Duration,
@@ -97,6 +99,7 @@ impl World {
             tasks: Tasks::default(),
             clones: CloneLoad::default(),
             quorum: None,
+            without_corosync: BTreeMap::new(),
             statistics_frozen: false,
             now: Duration::ZERO,
             statistics: BTreeMap::new(),
@@ -147,6 +150,7 @@ impl World {
 
     pub fn is_member(&self, host: &str) -> bool {
         self.hosts.get(host).is_some_and(|host| host.state != HostState::Offline)
+            && !self.without_corosync.contains_key(host)
     }
 
     pub fn is_quorate(&self) -> bool {

@@ -28,20 +28,7 @@ impl Examination<'_> {
         let Some(site) = self.site(secret.map(|secret| CredentialText::from_secret(&secret))).await else {
             return;
         };
-        self.note(site.judge(&site.ccm_needs()).await);
-        let held = site.client.privileges("/vms").await.unwrap_or_default();
-        let writes = held.keys().map(String::as_str).filter(|name| {
-            name.starts_with("VM.") && !name.ends_with(".Audit") && *name != site.version.agent_privilege()
-        });
-        if let Some(writes) = Some(writes.collect::<Vec<_>>().join(", ")).filter(|writes| !writes.is_empty())
-        {
-            let message = format!("this token goes to the workload cluster, and has {writes}");
-            self.report.warning(
-                "privileges",
-                message,
-                "give the CCM a token of its own, which can only read",
-            );
-        }
+        self.note(site.judge_ccm_token().await);
     }
 
     pub(super) async fn agents(&mut self, namespace: Option<&str>, name: &str, pool: Option<&str>) {

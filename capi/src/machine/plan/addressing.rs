@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use kube::ResourceExt;
+use pontoon_proxmox::site;
 
 use crate::addresses::Pool;
 use crate::api::upstream::{ClaimSpec, ClaimedAddressSpec, MANAGED_BY};
@@ -12,7 +13,6 @@ use crate::api::{NetworkDevice, PveCluster, PveClusterSpec, PveMachineSpec};
 use crate::machine::facts::{ClaimState, Facts, Look};
 use crate::machine::record::Address;
 use crate::machine::step::{Action, Effect, Planned, Reason, wait};
-use crate::site::site;
 
 /// The machine's devices in the order of their numbers, with the cluster's defaults filled in.
 pub fn devices(spec: &PveMachineSpec, cluster: &PveClusterSpec) -> Vec<NetworkDevice> {

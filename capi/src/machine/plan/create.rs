@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use kube::ResourceExt;
-use pontoon_proxmox::{CloneSpec, GuestRef, VmId};
+use pontoon_proxmox::{CloneSpec, GuestRef, VmId, is_same_site, site_with_hosts};
 
 use super::identity::{Found, find, is_half_made};
 use super::placement::{self, Choice};
@@ -15,7 +15,6 @@ use crate::machine::record::{Placement, Stage, Vm};
 use crate::machine::step::{Action, Call, Planned, Reason, wait, wait_until};
 use crate::seed::hostname;
 use crate::settings::after;
-use crate::site::is_same_site;
 
 /// The CSI plugin names its volumes after this VMID, so destroying a VM that had it would destroy them.
 pub const CSI_VMID: u32 = 9999;
@@ -47,7 +46,7 @@ pub fn begin(facts: Facts) -> Planned<Action> {
     if let Some(lane) = record.queued_for.as_ref().filter(|lane| is_full(facts, lane)) {
         return wait(Reason::WaitingForCloneSlot, format!("other VMs are being written to {lane}"));
     }
-    let Choice { placement, site, template, clone_storage, first_host } = placement::choose(facts)?;
+    let Choice { placement, template, clone_storage, first_host } = placement::choose(facts)?;
     if is_full(facts, &placement.lane) {
         return Ok(Action::Note(record.with(|record| record.queued_for = Some(placement.lane))));
     }
@@ -76,6 +75,7 @@ pub fn begin(facts: Facts) -> Planned<Action> {
             Call::Create(GuestRef::vm(&first_host, vmid), options)
         }
     };
+    let site = site_with_hosts(facts.seen.site.as_ref().ok_or(Look::Site)?);
     let (stage, volumes) = (Stage::Creating, BTreeSet::new());
     let vm = Vm { vmid, stage, site, host: first_host, uuid: None, placement, started_at: None, volumes };
     tasks::begin(facts, record.with(|record| (record.vm, record.queued_for) = (Some(vm), None)), vmid, call)
@@ -153,7 +153,7 @@ pub fn adopt(facts: Facts, vm: &Vm) -> Planned<Action> {
             return Ok(Action::Note(facts.record.with_vm(|vm| vm.stage = Stage::Preparing)));
         }
         Found::Ours(..) => (true, format!("the task that made VM {vmid} ended halfway")),
-        Found::Free => (true, format!("the request for VM {vmid} made nothing")),
+        Found::Free | Found::Placeholder(..) => (true, format!("the request for VM {vmid} made nothing")),
         Found::Taken => (false, format!("someone else took VMID {vmid}")),
     };
     let mut record = facts.record.with_vm(|vm| vm.stage = Stage::Discarding);

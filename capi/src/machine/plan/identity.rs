@@ -11,6 +11,8 @@ use crate::machine::step::{Planned, Reason, wait};
 #[derive(Debug, PartialEq)]
 pub enum Identity {
     Ours,
+    /// The empty VM with which we hold the VMID while we delete disks that are named after it.
+    Placeholder,
     /// It has our UUID, but someone has removed the mark.
     Unmarked,
     /// The start of a clone, which does not yet show whose it is.
@@ -18,7 +20,16 @@ pub enum Identity {
     Another,
 }
 
+impl Identity {
+    pub fn bears_our_mark(&self) -> bool {
+        matches!(self, Self::Ours | Self::Placeholder)
+    }
+}
+
 pub fn identify(record: &Record, vm: &Vm, config: &GuestConfig) -> Identity {
+    if record.is_placeholder(vm.vmid, config) {
+        return Identity::Placeholder;
+    }
     let blank = config.description().is_empty() && matches!(config.lock(), Some("clone" | "create"));
     match (record.is_marked(vm.vmid, config), vm.uuid.map(|uuid| config.uuid() == Some(uuid))) {
         (true, None | Some(true)) => Identity::Ours,
@@ -30,6 +41,8 @@ pub fn identify(record: &Record, vm: &Vm, config: &GuestConfig) -> Identity {
 
 pub enum Found<'a> {
     Ours(GuestRef, &'a GuestConfig),
+    /// Proven absent before we made this placeholder.
+    Placeholder(GuestRef, &'a GuestConfig),
     /// Proven absent, and nothing has its VMID.
     Free,
     /// Proven absent: its VMID is someone else's.
@@ -43,16 +56,19 @@ pub fn find<'a>(facts: Facts<'a>, vm: &Vm) -> Planned<Found<'a>> {
     let may_be_ours = vm.stage != Stage::Failed;
     match facts.seen.holder.as_ref().ok_or(Look::Vm)? {
         Holder::Nobody => Ok(Found::Free),
-        Holder::Container => Ok(Found::Taken),
-        Holder::Hidden if may_be_ours => wait(
+        Holder::Another(_) => Ok(Found::Taken),
+        Holder::Moved(GuestRef { vmid: other, host, .. }) => wait(
             Reason::VMUnverified,
             format!(
-                "VMID {vmid} is in use, but the token cannot see by what: grant it VM.Audit on /vms/{vmid}"
+                "VM {vmid} is gone, but VM {other} on {host} has its SMBIOS UUID, as a restored backup does, and may \
+                 use its addresses: restore it as VM {vmid} instead, destroy it, or give it a new UUID and addresses"
             ),
         ),
-        Holder::Hidden => Ok(Found::Taken),
+        Holder::Hidden(doubt) if may_be_ours => wait(Reason::VMUnverified, doubt),
+        Holder::Hidden(_) => Ok(Found::Taken),
         Holder::Vm { host, config } => match identify(facts.record, vm, config) {
             Identity::Ours => Ok(Found::Ours(GuestRef::vm(host, vmid), config)),
+            Identity::Placeholder => Ok(Found::Placeholder(GuestRef::vm(host, vmid), config)),
             Identity::Unmarked => wait(
                 Reason::VMUnverified,
                 format!(

@@ -1,6 +1,6 @@
 //! Stop, wait, destroy, wait, verify; then the ISO, leftover volumes and address claims.
 
-use pontoon_proxmox::{GuestConfig, GuestRef, Params, Power};
+use pontoon_proxmox::{GuestConfig, GuestRef, Params, Power, is_same_site, site_with_hosts};
 
 use super::identity::{Found, await_unlocked, catch_up, find, is_half_made, is_owned_by, locked_stub};
 use super::prepare::change;
@@ -43,10 +43,14 @@ pub fn remove_vm(facts: Facts, vm: &Vm) -> Planned<Action> {
     let record = facts.record;
     let vmid_free = match find(facts, vm)? {
         Found::Ours(guest, config) => return destroy(facts, vm, guest, config),
+        Found::Placeholder(guest, config) => return delete_leftovers(facts, vm, guest, config),
         Found::Free => true,
         Found::Taken => false,
     };
-    if let Some(action) = sweep::next(facts, vm, |stored| vmid_free || stored.is_iso())? {
+    if let Some(action) = sweep::next(facts, vm, Stored::is_iso)? {
+        return Ok(action);
+    }
+    if vmid_free && let Some(action) = sweep::reserve_vmid(facts, vm)? {
         return Ok(action);
     }
     if vmid_free && vm.uuid.is_none() {
@@ -73,8 +77,18 @@ pub fn remove_vm(facts: Facts, vm: &Vm) -> Planned<Action> {
     Ok(Action::Note(forgotten))
 }
 
+fn delete_leftovers(facts: Facts, vm: &Vm, placeholder: GuestRef, config: &GuestConfig) -> Planned<Action> {
+    if let Some(action) = sweep::next(facts, vm, |_| true)? {
+        return Ok(action);
+    }
+    await_unlocked(&placeholder, config)?;
+    tasks::begin(facts, Box::new(facts.record.clone()), vm.vmid, Call::Destroy(placeholder))
+}
+
 fn is_used_by_holder(facts: Facts, stored: &Stored) -> bool {
-    let Some(Holder::Vm { config, .. }) = &facts.seen.holder else { return false };
+    let Some(Holder::Vm { config, .. } | Holder::Another(Some(config))) = &facts.seen.holder else {
+        return false;
+    };
     is_half_made(config) || config.disks().iter().any(|disk| disk.volume == Some(stored.id()))
 }
 
@@ -112,6 +126,11 @@ fn destroy(facts: Facts, vm: &Vm, guest: GuestRef, config: &GuestConfig) -> Plan
     }
     if let Some(current) = catch_up(facts.record, vm, &guest, config) {
         return Ok(Action::Note(current));
+    }
+    // Our VM shows that this is its cluster, even if every host has a new address. Afterwards nothing would.
+    let site = facts.seen.site.as_ref().ok_or(Look::Site)?;
+    if !is_same_site(&vm.site, site) {
+        return Ok(Action::Note(facts.record.with_vm(|vm| vm.site = site_with_hosts(site))));
     }
     await_unlocked(&guest, config)?;
     let mut changes = Params::new();

@@ -70,6 +70,7 @@ pub enum Call {
     Start(GuestRef),
     Stop(GuestRef),
     Destroy(GuestRef),
+    Reserve(GuestRef, Params),
     DeleteVolume { host: String, volume: VolumeId },
 }
 
@@ -84,6 +85,7 @@ impl Call {
             Self::Start(_) => Operation::Start,
             Self::Stop(_) => Operation::Stop,
             Self::Destroy(_) => Operation::Destroy,
+            Self::Reserve(..) => Operation::Reserve,
             Self::DeleteVolume { .. } => Operation::DeleteVolume,
         }
     }
@@ -94,6 +96,7 @@ impl Call {
             Self::Upload { host, .. } | Self::DeleteVolume { host, .. } => (host, None),
             Self::Clone(guest, _)
             | Self::Create(guest, _)
+            | Self::Reserve(guest, _)
             | Self::Migrate(guest, _)
             | Self::Resize { guest, .. }
             | Self::Start(guest)

@@ -87,7 +87,7 @@ impl Reason {
             Operation::Start => Self::Starting,
             Operation::Stop => Self::Stopping,
             Operation::Destroy => Self::Destroying,
-            Operation::DeleteVolume => Self::DeletingVolume,
+            Operation::Reserve | Operation::DeleteVolume => Self::DeletingVolume,
         }
     }
 

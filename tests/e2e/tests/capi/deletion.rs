@@ -133,6 +133,14 @@ async fn a_vm_that_cannot_be_seen_is_not_taken_for_gone() {
     world.patch("Secret", "proxmox", json!({"stringData": elsewhere.credentials()})).await;
     says("the credentials now lead to pve1").await;
 
+    // Another cluster, which has the same name.
+    let namesake = World::empty(crate::world::proxmox().await).await;
+    let status = namesake.proxmox.admin("GET", "/cluster/status", &[]).unwrap().to_string();
+    let status = serde_json::from_str(&status.replace("203.0.113.", "192.0.2.")).unwrap();
+    namesake.proxmox.inject(Fault::answer(status).on("GET", "^/cluster/status$"));
+    world.patch("Secret", "proxmox", json!({"stringData": namesake.credentials()})).await;
+    says("@192.0.2.11,").await;
+
     world.proxmox.set_quorum(false);
     world.proxmox.revoke(&world.token.id, "/vms/100");
     world.proxmox.remove_guest(vm.vmid);
@@ -223,6 +231,7 @@ async fn a_leftover_disk_is_named_and_kept_once_its_vmid_has_a_new_holder() {
     let (world, vm) = with_a_vm(json!({})).await;
     let disk = vm.get("scsi0").unwrap().split(',').next().unwrap();
     world.proxmox.make_volume_busy_once(disk);
+    // The ISO goes first, while the VMID is free.
     world.proxmox.hold_tasks("imgdel");
     world.delete("PVEMachine", "m").await;
     world.machine_is("m", "DeletingVolume").await;
@@ -231,4 +240,24 @@ async fn a_leftover_disk_is_named_and_kept_once_its_vmid_has_a_new_holder() {
     world.gone("PVEMachine", "m").await;
     assert_says(&world.event("VolumeLeftBehind").await["message"], &[disk]);
     assert_eq!((world.vms(), world.strays()), (vec![theirs], vec![disk.into()]));
+}
+
+#[tokio::test]
+async fn a_vm_that_was_restored_under_another_vmid_keeps_its_address() {
+    let (world, vm) = with_a_vm(json!({})).await;
+    let restored = world.proxmox.add_guest(GuestSpec::vm(200, "m").uuid(vm.uuid().unwrap()).running());
+    world.proxmox.remove_guest(vm.vmid);
+    world.delete("PVEMachine", "m").await;
+    assert_says(
+        &world.machine_is("m", "VMUnverified").await["message"],
+        &["VM 200 on pve1 has its SMBIOS UUID"],
+    );
+    world.boot("next", json!({})).await;
+    let next = world.get("PVEMachine", "next").await;
+    assert_eq!(next["status"]["addresses"][0]["address"], "198.51.100.102");
+    world.remove_machine("next").await;
+    assert_eq!(world.vms(), [restored]);
+
+    world.proxmox.remove_guest(200);
+    ends_with_nothing(&world).await;
 }

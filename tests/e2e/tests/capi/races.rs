@@ -169,6 +169,39 @@ async fn a_leftover_disk_is_spared_if_its_vmid_is_taken_while_its_removal_is_ann
     assert!(world.proxmox.volumes().iter().any(|volume| volume.owner == Some(vmid)));
 }
 
+/// Every look that the provider can take shows a disk with its VM's name, and then a free VMID.
+#[tokio::test]
+async fn a_disk_is_spared_whose_vm_takes_the_vmid_after_the_last_look() {
+    let world = World::usual().await;
+    let vmid = world.boot("a", json!({})).await.vmid;
+    let (hooked, stays) = (world.proxmox.clone(), Arc::new(AtomicBool::new(false)));
+    let arrived = stays.clone();
+    world.proxmox.set_hook(move |call, phase| {
+        let lists_disks = call.params.get("content").is_some_and(|content| content == "images");
+        let acts = call.is_write() && (call.path.contains("-disk-") || call.path.ends_with("/qemu"));
+        match (phase, hooked.guest(vmid)) {
+            (Phase::Before, None) if lists_disks || acts => {
+                hooked.add_guest(GuestSpec::vm(vmid, "stranger").set("scsi0", "shared:1"));
+                stays.store(acts, Ordering::Relaxed);
+            }
+            (Phase::After, Some(guest))
+                if lists_disks && guest.name() == Some("stranger") && !stays.load(Ordering::Relaxed) =>
+            {
+                hooked.remove_guest(vmid);
+            }
+            _ => {}
+        }
+        async { Verdict::Continue }
+    });
+    world.remove_machine("a").await;
+    world.proxmox.settle();
+    assert!(arrived.load(Ordering::Relaxed));
+    assert!(
+        world.proxmox.volumes().iter().any(|volume| volume.owner == Some(vmid)),
+        "the stranger lost its disk"
+    );
+}
+
 #[tokio::test]
 async fn a_vm_that_replaces_ours_under_the_same_vmid_and_notes_is_spared() {
     let world = World::usual().await;

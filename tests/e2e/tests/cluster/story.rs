@@ -178,7 +178,10 @@ async fn assert_nothing_is_left(lab: &Lab) -> Result<()> {
     assert_eq!(lbctl_json(lab, &["list"]).await?, [Value::Null; 0]);
     assert_eq!(ipvs_table(&lab.agent(1)).await?, Default::default());
     let certificates = lbctl_json(lab, &["cert", "list"]).await?;
-    let scoped: Vec<_> = certificates.iter().filter(|certificate| certificate["owner"].is_string()).collect();
+    let scoped: Vec<_> = certificates
+        .iter()
+        .filter(|it| it["owner"].as_str().is_some_and(|owner| owner != pontoon_lab::OWNER))
+        .collect();
     assert!(scoped.len() >= 2 && scoped.iter().all(|it| it["state"] == "revoked"), "{certificates:#?}");
     Ok(())
 }

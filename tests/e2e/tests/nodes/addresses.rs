@@ -1,10 +1,10 @@
 //! Where a Node's addresses come from.
 
-use pontoon_simulator::{GuestSpec, Options, Version};
+use pontoon_simulator::{Grant, GuestSpec, Options, Version};
 use serde_json::json;
 
 use crate::{
-    cluster::{Cluster, FAST, vm},
+    cluster::{Cluster, FAST, TOKEN, vm},
     node::{UNINITIALIZED, has_taint, kubelet_of, with},
 };
 
@@ -51,6 +51,11 @@ async fn the_agent_gives_only_the_vms_own_addresses_and_its_silence_takes_none_a
         let guest = cluster.run(spec);
         cluster.pve.edit_guest(100, |guest| guest.agent_running = false);
         let node = cluster.register(kubelet_of(&guest)).await;
+        if version == Version::V8 {
+            node.told("Warning NoAddress", "a token that only reads cannot ask the guest agent").await;
+            // A token that was made by hand may still have it.
+            cluster.pve.grant(TOKEN, Grant::new("/", ["VM.Monitor"]));
+        }
         node.told("Warning NoAddress", "guest agent is not running").await;
 
         cluster.pve.edit_guest(100, |guest| guest.agent_running = true);

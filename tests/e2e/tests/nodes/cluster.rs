@@ -9,7 +9,7 @@ use std::{
 use anyhow::ensure;
 use pontoon_e2e::{CheckedSimulator, wait_for};
 use pontoon_lab::{ApiServer, Process, binary};
-use pontoon_simulator::{Grant, Guest, GuestSpec, Options, Simulator, Token, privileges};
+use pontoon_simulator::{Grant, Guest, GuestSpec, Options, Simulator, Token};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
@@ -158,10 +158,10 @@ impl Drop for Cluster {
     }
 }
 
-/// A Proxmox cluster, and a token with no more than the manual asks for.
+/// A Proxmox cluster, and a token with the installer's privileges.
 pub async fn proxmox(options: Options) -> (CheckedSimulator, Token) {
     let pve = CheckedSimulator::start(options).await;
-    let token = pve.add_token(TOKEN, &[Grant::new("/", privileges::ccm(pve.version()))]);
+    let token = pve.add_token(TOKEN, &Grant::for_ccm(pve.version()));
     (pve, token)
 }
 

@@ -162,3 +162,23 @@ async fn it_survives_a_restore_under_another_vmid() {
     patient.survives(restore, None).await;
     patient.node.matched_to("east qemu/101").await;
 }
+
+#[tokio::test]
+async fn it_survives_a_member_without_corosync_that_has_never_heard_of_its_vm() {
+    let cluster = Cluster::new().await;
+    let earlier = cluster.ccm();
+    let guest = vm(100).on("pve2").uuid(uuid::Uuid::from_u128(fastrand::u128(..)));
+    let node = cluster.join(guest.clone()).await;
+    drop(earlier);
+    // The only URL is that of pve1, whose database is from before the VM was made.
+    cluster.pve.remove_guest(100);
+    cluster.pve.set_corosync("pve1", false);
+    cluster.run(guest);
+    node.set_ready(false).await;
+
+    let patient = Patient { _ccm: cluster.ccm(), cluster, node };
+    patient.cluster.let_it_act(2).await;
+    patient.node.get().await;
+    patient.survives(|_| {}, Some("runs without corosync")).await;
+    patient.is_deleted_after(|pve| pve.set_corosync("pve1", true)).await;
+}

@@ -173,3 +173,18 @@ async fn calls_for_a_hung_host_leave_room_for_the_others() {
         config = pve.client.config(&healthy) => assert_eq!(config.unwrap().name(), Some("a")),
     }
 }
+
+#[tokio::test]
+async fn a_member_without_corosync_is_not_taken_for_standalone_and_its_url_is_left() {
+    let pve = Proxmox::start().await;
+    pve.set_corosync("pve1", false);
+    assert_error(pve.client.cluster_status().await, ErrorKind::NoQuorum, "pve1 is a cluster's member");
+
+    let status = with_two_urls(&pve).cluster_status().await.unwrap();
+    assert_eq!((status.authoritative, status.hosts.len()), (true, 3));
+
+    // A controller that only lists guests must leave it too.
+    let client = with_two_urls(&pve);
+    assert_eq!(client.inventory().await.unwrap().hosts.len(), 1);
+    assert_eq!(client.inventory().await.unwrap().hosts.len(), 3);
+}

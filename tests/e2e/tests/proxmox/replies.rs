@@ -57,14 +57,14 @@ async fn the_agent_needs_the_privilege_of_its_version_and_the_error_names_it() {
         let guest = pve.add_guest(GuestSpec::vm(100, "a").running().agent_addresses(&["192.0.2.5/24"]));
         let needed = pve.client.version().await.unwrap().agent_privilege();
 
-        let client = pve.client_granted(&[Grant::new("/", privileges::ccm(other))]);
+        let client = pve.client_granted(&[Grant::new("/", privileges::provider(other))]);
         assert_error(
             client.interfaces(&vm("pve1", 100)).await,
             ErrorKind::Forbidden,
             &format!("grant {needed}"),
         );
 
-        let client = pve.client_granted(&[Grant::new("/", privileges::ccm(version))]);
+        let client = pve.client_granted(&[Grant::new("/", privileges::provider(version))]);
         let interfaces = client.interfaces(&vm("pve1", 100)).await.unwrap();
         let mac = client.config(&vm("pve1", 100)).await.unwrap().nics().remove(0).mac;
         assert_eq!(mac, guest.mac("net0"));

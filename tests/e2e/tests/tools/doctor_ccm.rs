@@ -68,12 +68,12 @@ async fn each_fault_of_the_connection_has_its_remedy() {
 
 #[tokio::test]
 async fn its_pveum_lines_cure_a_token_that_has_nothing() {
-    for (version, agent) in [(Version::V8, "VM.Monitor"), (Version::V9, "VM.GuestAgent.Audit")] {
+    for (version, lines) in [(Version::V8, 2), (Version::V9, 3)] {
         let pve = Proxmox::start(Options { version, ..Options::standalone() }, &[]).await;
         let before = doctor(&pve, json!({})).await;
         before.has(&["failed privileges", "Sys.Audit on /,"]).has(&["failed privileges", "VM.Audit on /vms"]);
-        before.has(&["warning privileges", agent]);
-        assert_eq!(pve.paste(&before.text()).await, 3);
+        assert_eq!(before.text().contains("VM.GuestAgent.Audit"), version == Version::V9);
+        assert_eq!(pve.paste(&before.text()).await, lines);
         doctor(&pve, json!({})).await.has_no("warning").has_no("failed").has(&["ok quorum"]);
     }
 }
@@ -84,4 +84,11 @@ async fn a_token_for_one_pool_is_enough() {
     pve.add_guest(GuestSpec::vm(100, "node").pool("k8s"));
     pve.grant(TOKEN, Grant::new("/pool/k8s", ["VM.Audit", "VM.GuestAgent.Audit"]));
     doctor(&pve, json!({})).await.has_no("warning").has_no("failed");
+}
+
+#[tokio::test]
+async fn a_token_that_can_run_commands_in_guests_is_reported() {
+    let options = Options { version: Version::V8, ..Options::standalone() };
+    let pve = Proxmox::start(options, &["Sys.Audit", "VM.Audit", "VM.Monitor"]).await;
+    doctor(&pve, json!({})).await.has(&["warning privileges", "has VM.Monitor", "run setup-proxmox again"]);
 }

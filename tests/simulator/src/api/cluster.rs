@@ -30,6 +30,13 @@ pub(super) fn status(world: &mut World, request: &Request) -> Reply {
     Ok(cluster.into_iter().chain(hosts).collect())
 }
 
+/// From `corosync.conf`, whether or not corosync runs.
+pub(super) fn configured_hosts(world: &mut World, _: &Request) -> Reply {
+    let hosts = world.hosts.keys().zip(1..).filter(|_| world.options.cluster.is_some());
+    let entry = |(name, number): (_, u32)| json!({"name": name, "node": name, "nodeid": number.to_string(), "quorum_votes": "1"});
+    Ok(hosts.map(entry).collect())
+}
+
 /// Unfiltered, and a string although the schema says integer.
 pub(super) fn next_id(world: &mut World, request: &Request) -> Reply {
     if request.get("vmid").is_none() {

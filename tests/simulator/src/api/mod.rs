@@ -10,6 +10,7 @@ mod listing;
 mod permissions;
 mod storage;
 mod tasks;
+mod without_corosync;
 
 use std::{collections::BTreeMap, fmt};
 
@@ -145,6 +146,7 @@ const ROUTES: &[Route] = &[
     ("PUT", "/access/acl", Some(("/", &["Permissions.Modify"])), permissions::change_acl),
     ("POST", "/access/roles", Some(("/access", &["Sys.Modify"])), permissions::create_role),
     ("GET", "/cluster/status", Some(("/", &["Sys.Audit"])), cluster::status),
+    ("GET", "/cluster/config/nodes", Some(("/", &["Sys.Audit"])), cluster::configured_hosts),
     ("GET", "/cluster/nextid", None, cluster::next_id),
     ("GET", "/cluster/resources", None, listing::resources),
     ("GET", "/cluster/ha/groups", Some(("/", &["Sys.Audit"])), cluster::ha_groups),
@@ -234,7 +236,7 @@ pub(crate) fn dispatch(world: &mut World, mut request: Request, violations: &mut
     if request.flag("skiplock") && request.caller != ROOT {
         return Err(Refusal::parameter("skiplock", "Only root may use this option."));
     }
-    handler(world, &request)
+    without_corosync::answer(world, &request, route, handler)
 }
 
 fn forward(world: &World, host: &str) -> Result<(), Refusal> {

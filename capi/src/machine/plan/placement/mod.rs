@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use kube::ResourceExt;
-use pontoon_proxmox::{Guest, GuestConfig, GuestRef, Host, Inventory, Storage, VolumeId};
+use pontoon_proxmox::{Guest, GuestConfig, GuestRef, Host, Inventory, Storage, VolumeId, is_same_site, site};
 
 use super::{addressing, hardware, source};
 use crate::api::upstream::Machine;
@@ -15,14 +15,12 @@ use crate::api::{PveClusterSpec, PveMachineSpec, is_listed};
 use crate::machine::facts::{Facts, Look, Peer, Shelf};
 use crate::machine::record::{Placement, Stage, Vm};
 use crate::machine::step::{Halt, Planned, Reason, wait};
-use crate::site::{is_same_site, site};
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
 
 #[derive(Debug)]
 pub struct Choice {
-    pub site: String,
     pub placement: Placement,
     /// Nothing for a VM that boots an ISO.
     pub template: Option<GuestRef>,
@@ -255,7 +253,6 @@ impl<'a> Scene<'a> {
             target_storage: route.target_storage,
         };
         Ok(Choice {
-            site: self.site.clone(),
             placement,
             template: copy.map(Guest::reference),
             clone_storage: route.clone_storage,

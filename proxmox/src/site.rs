@@ -1,6 +1,6 @@
 //! Which Proxmox cluster or standalone host a VM or an address range is in.
 
-use pontoon_proxmox::ClusterStatus;
+use crate::ClusterStatus;
 
 /// Tells Proxmox clusters apart, whichever URL reaches them. Names alone do not: many are called `pve`.
 pub fn site(status: &ClusterStatus) -> String {
@@ -12,11 +12,22 @@ pub fn site(status: &ClusterStatus) -> String {
     }
 }
 
-/// Whether a site that was recorded earlier is this one. A cluster is known by its name, since its
-/// first host may go; and a standalone host may since have joined one.
+/// The same with every host's address, which also tells apart clusters that have one name.
+pub fn site_with_hosts(status: &ClusterStatus) -> String {
+    let addresses: Vec<_> = status.hosts.iter().filter_map(|host| host.ip.as_deref()).collect();
+    match &status.name {
+        Some(name) if addresses.len() > 1 => format!("{name}@{}", addresses.join(",")),
+        _ => site(status),
+    }
+}
+
+/// Whether a site that was recorded earlier is this one. Any one host may have left a cluster since, and a
+/// standalone host may have joined one.
 pub fn is_same_site(recorded: &str, status: &ClusterStatus) -> bool {
     let (name, ip) = recorded.split_once('@').map_or((recorded, None), |(name, ip)| (name, Some(ip)));
-    status.name.as_deref() == Some(name)
+    let is_member = |ip: &str| status.hosts.iter().any(|host| host.ip.as_deref() == Some(ip));
+    let shares_a_host = ip.filter(|all| all.contains(',')).is_none_or(|all| all.split(',').any(is_member));
+    (status.name.as_deref() == Some(name) && shares_a_host)
         || status.hosts.iter().any(|host| host.name == name && host.ip.as_deref() == ip)
 }
 
@@ -27,8 +38,7 @@ mod tests {
     #[test]
     fn a_site_outlasts_changes_of_membership_but_not_a_namesake() {
         let status = |name: Option<&str>, host: &str, ip: &str| {
-            let host =
-                pontoon_proxmox::HostStatus { name: host.into(), id: 1, ip: Some(ip.into()), online: true };
+            let host = crate::HostStatus { name: host.into(), id: 1, ip: Some(ip.into()), online: true };
             ClusterStatus { name: name.map(String::from), authoritative: true, hosts: vec![host] }
         };
         let (alone, lab) = (status(None, "pve", "192.0.2.1"), status(Some("lab"), "pve", "192.0.2.1"));
@@ -41,5 +51,10 @@ mod tests {
         ] {
             assert_eq!(is_same_site(&site(then), now), same, "{then:?} {now:?}");
         }
+
+        let second = status(Some("lab"), "pve2", "192.0.2.2");
+        let both = ClusterStatus { hosts: [lab.hosts.clone(), second.hosts.clone()].concat(), ..lab };
+        assert!(is_same_site(&site_with_hosts(&both), &second));
+        assert!(!is_same_site(&site_with_hosts(&both), &status(Some("lab"), "pve", "203.0.113.1")));
     }
 }
