@@ -27,9 +27,10 @@ def role(site: Site, kind: str) -> str:
 
 
 def roles(site: Site) -> dict[str, set[str]]:
-    # On Proxmox 8 the right to ask a guest for its addresses also runs commands in it, so only DHCP gets it.
-    on_8 = {"VM.Monitor"} if site.settings.dhcp else set()
-    agent = {"VM.GuestAgent.Audit"} if site.cluster.version >= (9, 0) else on_8
+    reads_agent = {"VM.GuestAgent.Audit"} if site.cluster.version >= (9, 0) else set()
+    # On Proxmox 8 the right to ask a guest for its addresses also runs commands in it. Only the provider gets it,
+    # whose token stays in the management cluster, and only for DHCP.
+    asks_agent = reads_agent or ({"VM.Monitor"} if site.settings.dhcp else set())
     disks = {"Datastore.Audit", "Datastore.AllocateSpace"}
     audit = {"Sys.Audit", "VM.Audit"}
     machines = {
@@ -40,10 +41,10 @@ def roles(site: Site) -> dict[str, set[str]]:
         *(f"VM.Config.{it}" for it in CONFIG),
     }
     kinds = {
-        "CCM": audit | agent,
+        "CCM": audit | reads_agent,
         "Audit": audit | {"SDN.Audit"},
         # Each privilege counts only on its own kind of path.
-        "Machines": audit | agent | machines | disks | {"SDN.Audit", "SDN.Use", "Sys.AccessNetwork"},
+        "Machines": audit | asks_agent | machines | disks | {"SDN.Audit", "SDN.Use", "Sys.AccessNetwork"},
         "Images": disks | {"Datastore.AllocateTemplate", "Datastore.Allocate"},
     }
     return {role(site, kind): privileges for kind, privileges in kinds.items()}
@@ -97,6 +98,15 @@ def pveum(*argv: str) -> str:
     return run(["pveum", *argv])
 
 
+def keep_read_only(site: Site, present: dict[str, set[str]]) -> Steps:
+    """Workload clusters hold the CCM's token."""
+    name = role(site, "CCM")
+    held = present.get(name, set()) | roles(site)[name]
+    if writes := {it for it in held if it and not it.endswith(".Audit")}:
+        narrow = partial(pveum, "role", "modify", name, "--privs", ",".join(sorted(held - writes - {""})))
+        yield Step(f"take {listed(sorted(writes))} away from the role {name}", narrow)
+
+
 def install(site: Site, containers: list[Container], zone: str) -> Steps:
     present = {it["roleid"]: set(it.get("privs", "").split(",")) for it in get("/access/roles")}
     for name, privileges in roles(site).items():
@@ -106,6 +116,7 @@ def install(site: Site, containers: list[Container], zone: str) -> Steps:
         elif lacking := ",".join(sorted(privileges - present[name])):
             extend = partial(pveum, "role", "modify", name, "--append", "1", "--privs", lacking)
             yield Step(f"add {lacking} to the role {name}", extend)
+    yield from keep_read_only(site, present)
     users = {it["userid"]: it for it in get("/access/users", full=1)}
     for name in (user(site, client) for client in CLIENTS):
         if name not in users:

@@ -9,6 +9,7 @@ from functools import partial
 from . import configs, package
 from .containers import Container
 from .package import Package
+from .proxmox import is_newer
 from .report import CommandFailed, Refusal, wait_until
 from .site import Site, Step, Steps
 
@@ -53,6 +54,8 @@ ISSUE = f"""{IN_SCRATCH}
 lbctl cert issue "$@" --dir "$dir" -o json
 for file in "$1.pem" "$1-key.pem"; do echo {SEPARATOR}; cat "$dir/$file"; done
 """
+# It has answered if it prints anything.
+STATUS = 'status=$(lbctl status -o json) || [ -n "$status" ]; printf %s "$status"'
 START = """
 for pause in 1 2 4 8; do systemctl show --property=Version >/dev/null 2>&1 && break; sleep $pause; done
 lbagent check >&2
@@ -99,12 +102,15 @@ def install(site: Site, containers: list[Container], deb: Package) -> Steps:
         for step in equip(site, it, contents[it.name], deb, None if it is ordered[0] else ordered[0]):
             changed = True
             yield step
+    for step in add_peer_link(site, ordered):
+        changed = True
+        yield step
     first = ordered[0]
     ca = first.read(CA) if LBCTL_CONFIG in contents[first.name].files else ""
     clients = {"ccm": ["--owner", site.settings.name], "capi": ["--admin"]}
     due = [client for client in clients if not is_good(site, client, ca)]
     if changed or due:
-        yield Step("wait until `lbctl status` finds no problem", partial(wait_for_health, first))
+        yield Step("wait until `lbctl status` finds the agents ready", partial(wait_for_health, first))
     for client in due:
         name = f"{site.settings.name}-{client}"
         yield Step(
@@ -122,7 +128,7 @@ def equip(site: Site, container: Container, found: Contents, deb: Package, peer:
     installed = found.packages.get(package.NAME)
     # An older package is never put over a newer.
     lacks_extras = installed == deb.version and set(extras(site)) - set(found.packages)
-    installs = not installed or deb.is_newer_than(installed) or bool(lacks_extras)
+    installs = not installed or is_newer(deb.version, installed) or bool(lacks_extras)
     if installs:
         what = f"install {' '.join([package.NAME, deb.version, *extras(site)])} in {name}"
         yield Step(what, partial(install_packages, container, deb, extras(site)))
@@ -139,6 +145,36 @@ def equip(site: Site, container: Container, found: Contents, deb: Package, peer:
     if site.settings.dhcp and "dnsmasq" not in found.active:
         restart = partial(container.shell, "starting dnsmasq", "systemctl restart dnsmasq")
         yield Step(f"start dnsmasq in {name}", restart)
+
+
+def add_peer_link(site: Site, containers: list[Container]) -> Steps:
+    """For a pair that was made without one. A restart of an agent drops no packet."""
+
+    def rewrite(container: Container, old: str, new: str) -> None:
+        container.write(CONFIG, new.encode())
+        try:
+            container.shell("`lbagent check`", "lbagent check >&2")
+        except CommandFailed:
+            container.write(CONFIG, old.encode())
+            raise
+
+    if not site.settings.pair:
+        return
+    # Both texts first, so that one that cannot be changed leaves the two in agreement.
+    texts = [(it, it.read(CONFIG)) for it in containers if CONFIG in look(site, it).files]
+    edits = [
+        (it, old, configs.with_peer_link(site, old, it)) for it, old in texts if configs.lacks_peer_link(old)
+    ]
+    for it, old, new in edits:
+        yield site.making(
+            f"restart {it.name}",
+            f"add the peer link to {CONFIG} in {it.name}",
+            partial(rewrite, it, old, new),
+        )
+    for it in containers:
+        if site.owns(f"restart {it.name}") or any(it is edit[0] for edit in edits):
+            restart = partial(it.shell, "restarting the agent", "systemctl restart lbagent")
+            yield site.removing(f"restart {it.name}", f"restart the agent in {it.name}", restart)
 
 
 def stop_forwarding(container: Container) -> None:
@@ -175,18 +211,26 @@ def initialise(container: Container, address: str, peer: Container | None) -> No
 
 
 def wait_for_health(container: Container) -> None:
-    failures = []
+    """`lbctl status` also fails for what is no fault of the installation, such as a Service without a pod."""
+    problems = []
 
-    def is_healthy() -> bool:
+    def is_ready() -> bool:
         try:
-            container.shell("`lbctl status`", "lbctl status >&2")
+            status = json.loads(container.shell("`lbctl status`", STATUS))
         except CommandFailed as failure:
-            failures.append(failure)
+            problems.append(str(failure))
             return False
-        return True
+        problems.append(
+            "\n  ".join(["the agents are not ready:", *(it["message"] for it in status["problems"])])
+        )
+        roles = sorted(it["role"] for it in status["agents"] if it.get("caughtUp") is not False)
+        return len(roles) == len(status["agents"]) and roles in (
+            ["alone"],
+            ["active", *["standby"] * (len(roles) - 1)],
+        )
 
-    if not wait_until(is_healthy, HEALTHY_SECONDS):
-        raise Refusal(f"{failures[-1]}\nSee `pct exec {container.vmid} -- journalctl -u lbagent` there")
+    if not wait_until(is_ready, HEALTHY_SECONDS):
+        raise Refusal(f"{problems[-1]}\nSee `pct exec {container.vmid} -- journalctl -u lbagent` there")
 
 
 def is_good(site: Site, client: str, ca: str) -> bool:
@@ -206,10 +250,15 @@ def issue(site: Site, container: Container, client: str, args: list[str]) -> Non
     site.record.save()
 
 
-def served(container: Container) -> list[str]:
-    """The names of its load balancers. An agent that does not answer serves none that we know of."""
-    try:
-        found = json.loads(container.shell("`lbctl list`", "lbctl list -o json")) if container.running else []
-    except CommandFailed:
+def served(site: Site, container: Container) -> list[str] | None:
+    """The names of its load balancers, or None if it cannot say. The kernel serves on while an agent is down."""
+    if not container.running:
+        return None
+    # An agent that was never initialised has never started.
+    if not {CONFIG, LBCTL_CONFIG} & look(site, container).files:
         return []
+    try:
+        found = json.loads(container.shell("`lbctl list`", "lbctl list -o json"))
+    except CommandFailed:
+        return None
     return [f"{it['owner']}/{it['name']}" for it in found]

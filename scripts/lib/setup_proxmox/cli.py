@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 from dataclasses import dataclass
-from ipaddress import IPv4Address, IPv4Network
+from ipaddress import IPv4Address
 from pathlib import Path
 
 from . import settings
@@ -44,10 +44,12 @@ GROUPS = {
         Option(
             "hosts", "HOST[,HOST]", plain, "where containers are made (default: here, and the next)", True
         ),
-        switch("flat", "put the nodes on the outside network, and skip SDN"),
+        switch("flat", "put the nodes on the outside network"),
         switch("dhcp", "serve DHCP and DNS on the VNet, with dnsmasq"),
         switch("metrics", "serve metrics on port 9100 of the management addresses"),
-        Option("admin-sources", "CIDR[,...]", IPv4Network, "outside ranges that may connect into the VNet"),
+        Option(
+            "admin-sources", "CIDR[,...]", settings.block, "outside ranges that may connect into the VNet"
+        ),
     ],
     "network": [
         Option("bridge", "NAME", plain, "the outside network (default: vmbr0)"),
@@ -112,7 +114,7 @@ def parse(version: str) -> tuple[argparse.Namespace, dict[str, str]]:
     add("--name", default="k8s", type=canonical(settings.installation_name), help="which installation (k8s)")
     add("--dry-run", action="store_true", help="check, and print the plan")
     add("--remove", action="store_true", help="take away what was made for this name")
-    add("--force", action="store_true", help="with --remove: even though it is in use")
+    add("--force", action="store_true", help="with --remove: even though it is or may be in use")
     add(
         "--no-probe", action="store_true", help="do not ask the network by ARP whether the addresses are free"
     )

@@ -2,8 +2,8 @@
 
 import re
 
-from .containers import DNSMASQ_NIC, OUTSIDE_NIC, PEER_NIC, VNET_NIC, Container, peer_bridge
-from .report import Refusal
+from .containers import DNSMASQ_NIC, OUTSIDE_NIC, PEER_NIC, VNET_NIC, Container
+from .report import Refusal, listed
 from .settings import Range
 from .site import Site
 
@@ -17,7 +17,7 @@ def mtu(site: Site, container: Container) -> int:
 
 def lbmanager(site: Site, container: Container) -> str:
     settings = site.settings
-    lines = ["# After a change, run `lbagent check` and `systemctl restart lbagent`, on every agent."]
+    lines = ["# After a change, run `systemctl reload lbagent`, on every agent."]
     if settings.metrics:
         lines += ["metrics:", f"  listen: {settings.management[container.index]}:{METRICS_PORT}"]
     lines += ["loadbalancer:", f"  externalInterface: {OUTSIDE_NIC}", f"  router: {settings.text('router')}"]
@@ -32,12 +32,11 @@ def lbmanager(site: Site, container: Container) -> str:
     lines += [f"    dynamicRange: {{startAt: {settings.pool.first}, endAt: {settings.pool.last}}}"]
     if settings.pair:
         lines += ["group:", f"  name: {container.name}", f"  routerId: {settings.text('router-id')}"]
-        lines += [f"  peerInterface: {PEER_NIC}"] if peer_bridge(site) else []
-        lines += ["  members:"]
+        lines += [f"  peerInterface: {PEER_NIC}", "  members:"]
         for index, name in enumerate(settings.members):
             lines += [f"    - name: {name}", f"      address: {settings.management[index]}:{AGENT_PORT}"]
             lines += [f"      fixed: {settings.inside(settings.fixed[index])}"]
-            lines += [f"      peerAddress: {settings.peer_address(index)}"] if peer_bridge(site) else []
+            lines += [f"      peerAddress: {settings.peer_address(index)}"]
     return "\n".join(lines) + "\n"
 
 
@@ -52,6 +51,30 @@ def lbmanager_from_peer(site: Site, text: str, peer: Container, container: Conta
         )
     theirs, ours = (site.settings.management[it.index] for it in (peer, container))
     return re.sub(rf"(listen: *[\"']?){re.escape(str(theirs))}\b", rf"\g<1>{ours}", text)
+
+
+def lacks_peer_link(text: str) -> bool:
+    settings = re.sub(r"#.*", "", text).lower()
+    return bool(re.search(r"^group:", settings, re.MULTILINE)) and "peerinterface" not in settings
+
+
+def with_peer_link(site: Site, text: str, container: Container) -> str:
+    """Only adds lines, so that the user's edits and comments stay."""
+    settings = site.settings
+    additions = {r"^group:[ \t]*(?:#.*)?\n(?=(?:[ \t]*(?:#.*)?\n)*( +)\w)": f"peerInterface: {PEER_NIC}"}
+    for index, fixed in enumerate(settings.fixed):
+        line = rf"^( +)fixed:.*\b{re.escape(str(fixed))}/.*\n"
+        additions[line] = f"peerAddress: {settings.peer_address(index)}"
+    text = text.rstrip("\n") + "\n"
+    for after, added in additions.items():
+        text, found = re.subn(after, rf"\g<0>\g<1>{added}\n", text, flags=re.MULTILINE)
+        if found != 1:
+            wanted = listed(f"`{it}`" for it in additions.values())
+            raise Refusal(
+                f"cannot add the peer link to the lbmanager.yaml of {container.name}, whose `group` was rewritten: "
+                f"add {wanted} to the group and its two members in both containers, and restart both agents"
+            )
+    return text
 
 
 def dnsmasq(site: Site, container: Container) -> str:

@@ -1,16 +1,23 @@
 """The privileged containers, and the template that they are made from."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from urllib.parse import unquote
 
-from .proxmox import WRITE_FILE, Guest, Host, Json, get, guests, is_set, options
+from . import kernel
+from .proxmox import WRITE_FILE, Guest, Host, Json, get, guests, is_newer, is_set, options, parts
 from .report import Refusal, listed, refuse_all, say, warn
 from .site import Site, Step, Steps
 
 VNET_NIC, OUTSIDE_NIC, PEER_NIC, DNSMASQ_NIC = "eth1", "eth2", "eth3", "eth4"
+BASE_MIB = 512
+# conntrackd keeps each connection in its cache, which the agent limits to so many entries.
+CACHE_ENTRY_BYTES, MOST_CACHED = 512, 1 << 22
+# Older versions of pve-container refuse to make or start Debian 13.1 and later.
+TAKES_DEBIAN_13 = "6.0.10"
 # `pct exec` passes on the host's environment, whose locale the container lacks.
 PREAMBLE = "export LC_ALL=C PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin\n"
 
@@ -81,6 +88,18 @@ def check(site: Site, containers: list[Container]) -> None:
     if site.settings.pair and all(it.vmid and it.host is containers[0].host for it in containers):
         warn(f"both containers are on {containers[0].host.name}, and would fail together: migrate one")
     refuse_all(problem for it in containers if it.vmid is None for problem in obstacles(site, it, containers))
+    refuse_all(problem for it in containers if it.vmid for problem in peer_link_obstacles(site, it))
+
+
+def peer_link_obstacles(site: Site, container: Container) -> Iterator[str]:
+    if not site.settings.pair:
+        return
+    key, bridge = f"net{PEER_NIC[-1]}", site.settings.text("peer-bridge")
+    device = next(it for it in guests() if it.vmid == container.vmid).value(key)
+    if device and parts(device).get("name") != PEER_NIC:
+        yield f"{container.name} needs {key} for its peer link: give that device another number"
+    if not device and bridge and bridge not in container.host.links:
+        yield f"{container.host.name} has no bridge {bridge}: give another --peer-bridge"
 
 
 def obstacles(site: Site, container: Container, containers: list[Container]) -> Iterator[str]:
@@ -107,6 +126,10 @@ def obstacles(site: Site, container: Container, containers: list[Container]) -> 
         yield f"{host.name} has no storage for container templates: allow the content `vztmpl` on one"
     elif settings.text("os-template") and not template(site, host):
         yield f"{host.name} has no template {settings.text('os-template')}: see `pveam list STORAGE` there"
+    elif re.search(r"debian-13-standard_13\.[1-9]", settings.text("os-template")) and not takes_debian_13(
+        host
+    ):
+        yield f"{host.name} refuses that --os-template: upgrade its pve-container to {TAKES_DEBIAN_13}, or give Debian 12"
 
 
 def asked_vmid(site: Site, container: Container) -> int | None:
@@ -115,8 +138,12 @@ def asked_vmid(site: Site, container: Container) -> int | None:
 
 
 def debian(site: Site) -> str:
-    """The release that Proxmox itself is built on, which its tools are sure to know."""
-    return "debian-12-standard" if site.cluster.version < (9, 0) else "debian-13-standard"
+    """A release that every host takes, since a container may migrate."""
+    return "debian-13-standard" if all(map(takes_debian_13, site.cluster.online)) else "debian-12-standard"
+
+
+def takes_debian_13(host: Host) -> bool:
+    return not is_newer(TAKES_DEBIAN_13, host.container_tools)
 
 
 def newest(site: Site, names: list[str]) -> str | None:
@@ -161,18 +188,22 @@ def devices(site: Site, index: int) -> Json:
     nics[OUTSIDE_NIC] = settings.text("bridge")
     if not settings.flat:
         nics[VNET_NIC] = settings.node_bridge
-    if peer := peer_bridge(site):
-        nics[PEER_NIC] = peer
+    if settings.peer_bridge:
+        nics[PEER_NIC] = settings.peer_bridge
     if settings.dhcp:
         nics[DNSMASQ_NIC] = f"{settings.node_bridge},ip={settings.inside(settings.dnsmasq[index])}"
     return {f"net{name[-1]}": f"name={name},bridge={rest}" for name, rest in sorted(nics.items())}
 
 
-def peer_bridge(site: Site) -> str:
-    return site.settings.text("peer-bridge") or site.settings.text("peer-vnet")
+def memory_mib(site: Site, containers: list[Container]) -> int:
+    """Each of a pair holds as many connections as either host allows."""
+    if not site.settings.pair:
+        return BASE_MIB
+    entries = min(max(kernel.conntrack_limit(it.host) for it in containers), MOST_CACHED)
+    return BASE_MIB + math.ceil(entries * CACHE_ENTRY_BYTES / 2**20)
 
 
-def create(site: Site, container: Container) -> None:
+def create(site: Site, container: Container, memory: int) -> None:
     host, settings = container.host, site.settings
     vmid = asked_vmid(site, container) or int(get("/cluster/nextid"))
     values = {
@@ -183,7 +214,7 @@ def create(site: Site, container: Container) -> None:
         "unprivileged": 0,
         "features": "nesting=1",
         "cores": 2,
-        "memory": 512,
+        "memory": memory,
         "swap": 0,
         "rootfs": f"{settings.text('disk-storage') or host.storages('rootdir')[0]}:4",
         "nameserver": settings.text("dns").replace(",", " "),
@@ -203,13 +234,27 @@ def start(container: Container) -> None:
     container.running = True
 
 
-def install(site: Site, container: Container) -> Steps:
-    host = container.host
+def update(site: Site, container: Container, memory: int) -> Steps:
+    """Proxmox applies both to a running container."""
+    guest = next(it for it in guests() if it.vmid == container.vmid)
+    change = partial(container.host.run, "pct", "set", str(container.vmid))
+    if int(guest.value("memory") or BASE_MIB) < memory:
+        yield Step(f"give {container.name} {memory} MiB", partial(change, "--memory", str(memory)))
+    key = f"net{PEER_NIC[-1]}"
+    if site.settings.peer_bridge and parts(guest.value(key)).get("name") != PEER_NIC:
+        device = devices(site, container.index)[key]
+        yield Step(f"connect {container.name} to the peer link", partial(change, f"--{key}", device))
+
+
+def install(site: Site, container: Container, containers: list[Container]) -> Steps:
+    host, memory = container.host, memory_mib(site, containers)
     if container.vmid is None:
         if not template(site, host):
             yield Step(f"download {debian(site)} on {host.name}", partial(download, site, host))
         what = f"make the privileged container {container.name} on {host.name}, to start at boot"
-        yield Step(what, partial(create, site, container))
+        yield Step(what, partial(create, site, container, memory))
+    else:
+        yield from update(site, container, memory)
     if not container.running:
         yield Step(f"start {container.name}", partial(start, container))
 

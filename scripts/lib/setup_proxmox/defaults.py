@@ -12,16 +12,20 @@ from .settings import Settings
 
 
 def for_later_run(name: str, recorded: dict[str, str], given: dict[str, str]) -> Settings:
+    # A pair that is still to get its peer link can be told where.
+    open_keys = ("peer-bridge", "zone", "tag") if Settings(name, recorded).lacks_peer_link else ()
+
     def conflicts() -> Iterator[str]:
         for key, value in given.items():
             was = recorded.get(key, "")
             same = value == was or (key == "egress" and value == was.partition("/")[0])
-            if not same and not OPTIONS[key].changeable:
+            if not same and not OPTIONS[key].changeable and key not in open_keys:
                 had = f"with --{key} {was}" if was else f"without --{key}"
                 yield f"{name} was set up {had}: leave that option out, give another --name, or --remove it first"
 
     refuse_all(conflicts())
-    settings = Settings(name, recorded | {key: it for key, it in given.items() if OPTIONS[key].changeable})
+    changed = {key: it for key, it in given.items() if OPTIONS[key].changeable or key in open_keys}
+    settings = Settings(name, recorded | changed)
     refuse_all(mistakes(settings))
     return settings
 
@@ -59,7 +63,9 @@ def mistakes(settings: Settings) -> Iterator[str]:
     for key in ("hosts", "vmid"):
         if key in options and not len(set(values := settings.list_of(key, str))) == len(values) == count:
             yield f"--{key} must have one value for each --management address, and none twice"
-    for key in ("subnet", "zone", "vnet", "tag", "dhcp", "admin-sources"):
+    # A flat pair's only VNet is its peer link.
+    of_sdn = () if settings.pair and "peer-bridge" not in options else ("zone", "tag")
+    for key in ("subnet", "vnet", *of_sdn, "dhcp", "admin-sources"):
         if settings.flat and key in options:
             yield f"--{key} needs a VNet, and --flat has none: leave one of them out"
     for key in ("peer-bridge", "router-id"):

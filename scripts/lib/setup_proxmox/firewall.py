@@ -1,9 +1,10 @@
-"""What Proxmox's firewall must let through. Only our own containers' filters and the conntrack limit are changed."""
+"""What Proxmox's firewall must let through. It changes our containers' filters, the conntrack limit and our rule."""
 
 import re
 from collections.abc import Iterator
 from functools import partial
 from ipaddress import ip_address
+from pathlib import Path
 
 from .containers import Container
 from .kernel import CONNTRACK_MAX
@@ -12,12 +13,26 @@ from .report import listed, say, warn
 from .site import Site, Step, Steps
 
 API_PORT = 8006
+CLUSTER_CONFIG = Path("/etc/pve/firewall/cluster.fw")
+RULES = "/cluster/firewall/rules"
+
+
+def datacenter_options() -> dict[str, str]:
+    """From the file, since pvesh fails on /cluster/firewall/options in Proxmox VE 9.2.7 to 9.2.11."""
+    text = CLUSTER_CONFIG.read_text(errors="replace") if CLUSTER_CONFIG.exists() else ""
+    found, section = {}, ""
+    for line in (line.strip().lower() for line in text.splitlines()):
+        if line.startswith("["):
+            section = line
+        elif section == "[options]" and (option := re.fullmatch(r"(\w+):\s*(\S+)", line)):
+            found[option[1]] = option[2]
+    return found
 
 
 def install(site: Site, containers: list[Container], vxlan_port: int | None) -> Steps:
-    cluster_options = get("/cluster/firewall/options")
-    # Here it is a number, not a flag.
-    on = int(cluster_options.get("enable", 0)) != 0
+    cluster_options = datacenter_options()
+    # A higher number is a time, and turns it on only for the minute after.
+    on = is_set(cluster_options.get("enable"))
     for it in containers:
         options = get(f"{it.path}/firewall/options") if it.vmid else {}
         # Even while the firewall is off, so that turning it on later does not cut the VIPs.
@@ -28,7 +43,7 @@ def install(site: Site, containers: list[Container], vxlan_port: int | None) -> 
                 warn(problem)
     if not on:
         return
-    cluster_rules = get("/cluster/firewall/rules")
+    cluster_rules = get(RULES)
     closed: dict[tuple[str, int], list[str]] = {}
     for host in site.cluster.online:
         path = f"/nodes/{host.name}/firewall"
@@ -41,21 +56,40 @@ def install(site: Site, containers: list[Container], vxlan_port: int | None) -> 
             was = options.get("nf_conntrack_max", "unset")
             command = partial(api, "set", f"{path}/options", {"nf_conntrack_max": CONNTRACK_MAX})
             yield site.making(f"conntrack-limit {host.name} {was}", what, command)
-        if is_set(options.get("enable", 1)) and cluster_options.get("policy_in") != "ACCEPT":
-            rules = get(f"{path}/rules") + cluster_rules
+        if is_set(options.get("enable", 1)) and cluster_options.get("policy_in") != "accept":
+            # A rule of another installation goes with it, and ours is compared below.
+            rules = [it for it in get(f"{path}/rules") + cluster_rules if not is_an_installations(it)]
             for needed in host_ports(site, host, vxlan_port):
                 if not any(admits(rule, *needed) for rule in rules):
                     closed.setdefault(needed, []).append(host.name)
     for (protocol, port), names in closed.items():
-        hosts = ",".join(host.address for host in site.cluster.hosts.values() if host.address)
-        source, need = (
-            (hosts, "the VNet between hosts") if protocol == "udp" else (site.settings.egress.ip, "the API")
-        )
-        warn(
-            f"no firewall rule of {listed(names)} admits {protocol} port {port}, for {need}. Unless a security group "
-            f"does, run: pvesh create /cluster/firewall/rules --type in --action ACCEPT --proto {protocol} "
-            f"--dport {port} --source {source} --enable 1"
-        )
+        if protocol == "udp":
+            yield from admit_vxlan(site, port, cluster_rules)
+        else:
+            # Who may reach the API is the administrator's decision.
+            warn(
+                f"no firewall rule of {listed(names)} admits the nodes to the API. Unless a security group does, "
+                f"run: pvesh create {RULES} --type in --action ACCEPT --proto tcp --dport {port} "
+                f"--source {site.settings.egress.ip} --enable 1"
+            )
+
+
+def is_an_installations(rule: Json) -> bool:
+    return str(rule.get("comment", "")).startswith("pontoon-setup ")
+
+
+def admit_vxlan(site: Site, port: int, rules: list[Json]) -> Steps:
+    sources = ",".join(site.cluster.addresses)
+    if not any(it.get("comment") == site.record.mark and it.get("source") == sources for it in rules):
+        rule = {"type": "in", "action": "ACCEPT", "proto": "udp", "dport": port, "source": sources}
+        create = partial(api, "create", RULES, {**rule, "enable": 1, "comment": site.record.mark})
+        yield site.making("rule vxlan", f"have the firewall admit UDP port {port} between the hosts", create)
+
+
+def delete_rules(site: Site) -> None:
+    # Rules go by position, so the digest makes Proxmox refuse if the list has changed since it was read.
+    while rule := next((it for it in get(RULES) if it.get("comment") == site.record.mark), None):
+        api("delete", f"{RULES}/{rule['pos']}", {"digest": rule["digest"]})
 
 
 def unfilter(container: Container) -> None:
@@ -94,6 +128,8 @@ def admits(rule: Json, protocol: str, port: int) -> bool:
 
 
 def remove(site: Site) -> Steps:
+    if site.owns("rule vxlan"):
+        yield site.removing("rule vxlan", "remove the firewall's rule for VXLAN", partial(delete_rules, site))
     for thing in site.record.all_made("conntrack-limit"):
         name, _, was = thing.partition(" ")
         path = f"/nodes/{name}/firewall/options"

@@ -23,10 +23,14 @@ MODULES = [
 TABLE_BITS = 20
 CONNTRACK_MAX = 1 << 20
 CONNTRACK_KEY = "net.netfilter.nf_conntrack_max"
+# After a failover and back, a host sees a connection again with a stale TCP window. Unless it is liberal it calls
+# those packets INVALID, and Proxmox's firewall drops them.
+LIBERAL_KEY = "net.netfilter.nf_conntrack_tcp_be_liberal"
 LOOK = f"""
 for path; do [ ! -e "$path" ] || echo "$path=yes"; done
 echo "bits=$(cat /sys/module/ip_vs/parameters/conn_tab_bits 2>/dev/null)"
 echo "max=$(sysctl -n {CONNTRACK_KEY} 2>/dev/null)"
+echo "liberal=$(sysctl -n {LIBERAL_KEY} 2>/dev/null)"
 """
 
 
@@ -38,13 +42,23 @@ def files(site: Site) -> dict[str, str]:
         f"/etc/modules-load.d/{name}": "\n".join(MODULES),
         # Early in the order, so that the administrator's own files win.
         f"/etc/sysctl.d/30-{name}": f"{CONNTRACK_KEY} = {CONNTRACK_MAX}",
+        **({f"/etc/sysctl.d/31-{name}": f"{LIBERAL_KEY} = 1"} if site.settings.pair else {}),
     }
+
+
+def look(host: Host, *paths: str) -> dict[str, str]:
+    lines = host.shell("reading the kernel's settings", LOOK, *paths).splitlines()
+    return dict(line.partition("=")[::2] for line in lines)
+
+
+def conntrack_limit(host: Host) -> int:
+    """As it is once the host has been tuned."""
+    return max(int(look(host)["max"] or 0), CONNTRACK_MAX)
 
 
 def install(site: Site, host: Host) -> Steps:
     modules = {module: f"/sys/module/{module}" for module in MODULES}
-    lines = host.shell("reading the kernel's settings", LOOK, *files(site), *modules.values()).splitlines()
-    found = dict(line.partition("=")[::2] for line in lines)
+    found = look(host, *files(site), *modules.values())
     limit = int(found["max"] or 0)
     for path, text in files(site).items():
         # A limit that is higher already is never lowered.
@@ -58,6 +72,9 @@ def install(site: Site, host: Host) -> Steps:
     if limit < CONNTRACK_MAX:
         raise_limit = partial(host.run, "sysctl", "-w", f"{CONNTRACK_KEY}={CONNTRACK_MAX}")
         yield Step(f"let {host.name} track {CONNTRACK_MAX} connections", raise_limit)
+    if site.settings.pair and found["liberal"] != "1":
+        what = f"have {host.name} accept a connection that comes back after a failover"
+        yield site.making(f"liberal {host.name}", what, partial(host.run, "sysctl", "-w", f"{LIBERAL_KEY}=1"))
     if found["bits"] and int(found["bits"]) < TABLE_BITS:
         warn(f"IPVS was loaded on {host.name} with a small table, which gets its full size at the next boot")
 
@@ -70,3 +87,9 @@ def remove(site: Site) -> Steps:
             yield site.removing(
                 f"file {thing}", f"remove {path} on {name}", partial(host.run, "rm", "-f", path)
             )
+    # Another pair may need it, and has a file of its own for the next boot.
+    for name in [] if any(other.pair for other in site.others) else site.record.all_made("liberal"):
+        if host := site.cluster.hosts.get(name):
+            # The key is missing while conntrack is not loaded.
+            strict = partial(host.run, "sysctl", "-e", "-w", f"{LIBERAL_KEY}=0")
+            yield site.removing(f"liberal {name}", f"put back {LIBERAL_KEY} on {name}", strict)

@@ -22,7 +22,7 @@ from . import (
 )
 from .proxmox import Cluster, get, guests, is_set
 from .record import Record, load_all
-from .report import Refusal, listed, say, warn
+from .report import Refusal, listed, say
 from .settings import Settings
 from .site import Site, Step, Steps
 
@@ -89,9 +89,9 @@ def install(args: argparse.Namespace, given: dict[str, str]) -> None:
     members = containers.planned(site)
     hosts = list({it.host.name: it.host for it in members}.values())
     containers.check(site, members)
-    network = None if settings.flat else sdn.Sdn()
+    network = sdn.Sdn() if not settings.flat or settings.vnets or settings.lacks_peer_link else None
     if network:
-        if site.is_new:
+        if site.is_new or settings.lacks_peer_link:
             sdn.choose(site, network)
         sdn.check(site, network, hosts)
     storage.check(site)
@@ -99,8 +99,6 @@ def install(args: argparse.Namespace, given: dict[str, str]) -> None:
     outputs.check(site)
     if site.is_new:
         addresses.check(site, probe=not args.no_probe)
-        if settings.pair and not containers.peer_bridge(site):
-            warn("without --peer-bridge, the pair copies its connections over the outside network")
 
     def note_settings() -> Steps:
         def save() -> None:
@@ -114,11 +112,13 @@ def install(args: argparse.Namespace, given: dict[str, str]) -> None:
         note_settings(),
         sdn.install(site, network, hosts) if network else [],
         *(kernel.install(site, host) for host in hosts),
-        *(containers.install(site, it) for it in members),
+        *(containers.install(site, it, members) for it in members),
         firewall.install(site, members, sdn.vxlan_port(site, network) if network else None),
         agent.install(site, members, deb),
         storage.install(site),
-        access.install(site, members, settings.text("zone") or zone_of(settings.node_bridge)),
+        access.install(
+            site, members, zone_of(settings.node_bridge) if settings.flat else settings.text("zone")
+        ),
         outputs.install(site, members),
     )
     carry_out(steps, args.dry_run)
@@ -144,7 +144,7 @@ def remove(args: argparse.Namespace, given: dict[str, str]) -> None:
     if not args.force and not record.removing:
         refuse_if_in_use(site, members, leaving)
     record.removing = True
-    network = None if site.settings.flat else sdn.Sdn()
+    network = sdn.Sdn() if site.settings.vnets else None
     if network:
         sdn.check_removal(site, network, leaving)
     steps = chain(
@@ -170,5 +170,12 @@ def refuse_if_in_use(site: Site, members: list[containers.Container], leaving: l
         )
         if nodes := [it.vmid for it in attached if not is_set(it.value("template"))]:
             raise Refusal(f"it is the gateway of the guests {listed(nodes)}: {remedy}")
-    if served := next((names for it in members if (names := agent.served(it))), None):
-        raise Refusal(f"it still serves {listed(served)}: {remedy}")
+    for it in members:
+        served = agent.served(site, it)
+        if served is None:
+            state = "does not answer" if it.running else "is stopped"
+            raise Refusal(
+                f"{it.name} {state}, so it may still have load balancers: start its agent, or give --force"
+            )
+        if served:
+            raise Refusal(f"it still serves {listed(served)}: {remedy}")

@@ -46,8 +46,7 @@ def proxmox_ca(site: Site) -> str:
 
 
 def proxmox_urls(site: Site) -> list[str]:
-    addresses = (host.address for host in site.cluster.hosts.values() if host.address)
-    own = [f"https://{f'[{it}]' if ':' in it else it}:8006" for it in addresses]
+    own = [f"https://{f'[{it}]' if ':' in it else it}:8006" for it in site.cluster.addresses]
     return site.settings.list_of("proxmox-url", str) or own
 
 
@@ -78,10 +77,7 @@ def helm_values(site: Site, _: list[Container]) -> str:
             "tls": {"cert": certificate["cert"], "key": certificate["key"], "caCert": certificate["ca"]},
         },
     }
-    return (
-        "# For one cluster only: two with these values would replace each other's load balancers.\n"
-        + yaml(values)
-    )
+    return yaml(values)
 
 
 def secrets(site: Site, _: list[Container]) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .proxmox import run
-from .report import CommandFailed, Refusal, listed
+from .report import Refusal, listed
 
 NAME = "pontoon-agent"
 
@@ -17,14 +17,6 @@ class Package:
     version: str
     content: bytes
     sha256: str
-
-    def is_newer_than(self, installed: str) -> bool:
-        try:
-            return installed != self.version and not run(
-                ["dpkg", "--compare-versions", self.version, "gt", installed]
-            )
-        except CommandFailed:
-            return False
 
 
 def find() -> Path:

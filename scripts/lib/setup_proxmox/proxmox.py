@@ -15,7 +15,9 @@ from .report import CommandFailed, Refusal, listed
 
 Json = dict[str, Any]
 NODES = Path("/etc/pve/nodes")
+COROSYNC_CONFIG = Path("/etc/pve/corosync.conf")
 OLDEST = (8, 2)
+BRIDGE = r"^net\d+:.*\bbridge=([^,\s]+)"
 # For `sh -c`: writes standard input to the file $1, whole or not at all.
 WRITE_FILE = 'mkdir -p "${1%/*}" && cat >"$1.new" && mv "$1.new" "$1"'
 
@@ -44,6 +46,14 @@ def get(path: str, **values: object) -> Any:
         return json.loads(text)
     except ValueError:
         raise Refusal(f"`pvesh get {path}` printed no JSON: see whether it works by hand") from None
+
+
+def is_newer(version: str, other: str) -> bool:
+    """Of two Debian packages."""
+    try:
+        return version != other and not run(["dpkg", "--compare-versions", version, "gt", other])
+    except CommandFailed:
+        return False
 
 
 def is_set(flag: object) -> bool:
@@ -106,6 +116,11 @@ class Host:
         routes: list[Json] = json.loads(self.run("ip", "-json", "-4", "route") or "[]")
         return routes
 
+    @cached_property
+    def container_tools(self) -> str:
+        """The version of pve-container."""
+        return self.run("dpkg-query", "--show", "--showformat", "${Version}", "pve-container").strip()
+
     def storages(self, content: str) -> list[str]:
         """The usable ones, the roomiest first."""
         found = [it for it in get(f"/nodes/{self.name}/storage", content=content) if is_set(it.get("active"))]
@@ -120,6 +135,8 @@ class Guest:
     host: str
     is_container: bool
     config: str
+    # With its snapshots and pending changes.
+    whole: str
 
     def value(self, key: str) -> str:
         found = re.search(rf"^{key}: *(.*)$", self.config, re.MULTILINE)
@@ -127,11 +144,16 @@ class Guest:
 
     @property
     def bridges(self) -> list[str]:
-        return re.findall(r"^net\d+:.*\bbridge=([^,\s]+)", self.config, re.MULTILINE)
+        return re.findall(BRIDGE, self.config, re.MULTILINE)
+
+    @property
+    def ever_bridges(self) -> list[str]:
+        """Also those that it would need after a restart or a rollback."""
+        return re.findall(BRIDGE, self.whole, re.MULTILINE)
 
     @property
     def storages(self) -> list[str]:
-        return re.findall(r"^\w+: *(?:.*\b(?:file|volume)=)?([\w.-]+):", self.config, re.MULTILINE)
+        return re.findall(r"^\w+: *(?:.*\b(?:file|volume)=)?([\w.-]+):", self.whole, re.MULTILINE)
 
     @property
     def addresses(self) -> list[str]:
@@ -143,9 +165,10 @@ def guests() -> list[Guest]:
     found = []
     for path in sorted([*NODES.glob("*/lxc/*.conf"), *NODES.glob("*/qemu-server/*.conf")]):
         if path.stem.isdigit():
+            whole = path.read_text(errors="replace")
             # Snapshots and pending changes follow, in sections of their own.
-            current = path.read_text(errors="replace").split("\n[")[0]
-            found.append(Guest(int(path.stem), path.parts[-3], path.parent.name == "lxc", current))
+            current = whole.split("\n[")[0]
+            found.append(Guest(int(path.stem), path.parts[-3], path.parent.name == "lxc", current, whole))
     return found
 
 
@@ -160,6 +183,8 @@ class Cluster:
         status = get("/cluster/status")
         if any(it["type"] == "cluster" and not is_set(it.get("quorate")) for it in status):
             raise Refusal("the cluster has no quorum, so nothing can be changed: see `pvecm status`")
+        if COROSYNC_CONFIG.exists() and not any(it["type"] == "cluster" for it in status):
+            raise Refusal("this host is a cluster's member but runs without corosync: see `pvecm status`")
         self.hosts = {
             it["name"]: Host(it["name"], it.get("ip", ""), is_set(it.get("online")), is_set(it.get("local")))
             for it in sorted(status, key=lambda it: str(it["name"]))
@@ -167,6 +192,7 @@ class Cluster:
         }
         self.local = next(host for host in self.hosts.values() if host.local)
         self.online = [host for host in self.hosts.values() if host.online]
+        self.addresses = [host.address for host in self.hosts.values() if host.address]
 
     def host(self, name: str) -> Host:
         if name not in self.hosts:

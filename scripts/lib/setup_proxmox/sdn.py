@@ -53,20 +53,23 @@ class Sdn:
 
 
 def choose(site: Site, sdn: Sdn) -> None:
-    """Fills in the names and tags of a first run."""
+    """Fills in the names and tags of a first run, or of a flat pair that gets its peer link."""
     settings, options, vnets = site.settings, site.settings.options, sdn.all("vnet")
-    vnet = options.setdefault("vnet", settings.name[:8])
-    zone = options.setdefault("zone", vnets[vnet]["zone"] if vnet in vnets else settings.name[:8])
-    if settings.pair and "peer-bridge" not in options:
-        peer = options["peer-vnet"] = vnet[:7] + ("q" if vnet[7:] == "p" else "p")
-        if peer in vnets:
-            raise Refusal(f"the peer link's name, {peer}, is a VNet's: give another --vnet, or --peer-bridge")
+    name = settings.name[:8]
+    vnet = "" if settings.flat else options.setdefault("vnet", name)
+    zone = options.setdefault("zone", vnets[vnet]["zone"] if vnet in vnets else name)
+    if settings.lacks_peer_link:
+        base = vnet or name
+        peer = options["peer-vnet"] = base[:7] + ("q" if base[7:] == "p" else "p")
+        if peer in vnets or any(peer in host.links for host in site.cluster.online):
+            other = "" if settings.flat else "another --vnet, or "
+            raise Refusal(f"the peer link's name, {peer}, is taken: give {other}--peer-bridge")
     tags = settings.list_of("tag", int)
     if vnet in vnets and (own := int(vnets[vnet].get("tag", 0))) and tags[:1] not in ([], [own]):
         raise Refusal(f"VNet {vnet} has the tag {own}: give that first in --tag, or leave it out")
     if vnet in vnets and not tags:
         tags = [int(vnets[vnet].get("tag", 0))]
-    needed = 2 if "peer-vnet" in options else 1
+    needed = len(settings.vnets)
     if len(tags) < needed and sdn.all("zone").get(zone, {}).get("type") in ("vlan", "qinq"):
         both = " for the VNet and another for the peer link" if needed == 2 else ""
         raise Refusal(f"zone {zone} uses VLANs: give --tag, with one that your switches carry{both}")
@@ -79,17 +82,14 @@ def choose(site: Site, sdn: Sdn) -> None:
 def wanted(site: Site) -> Iterator[tuple[str, str, Json]]:
     """Each object's name, where it is made, and with what."""
     settings = site.settings
-    zone, vnet, subnet = settings.text("zone"), settings.text("vnet"), settings.subnet
-    peers = ",".join(host.address for host in site.cluster.hosts.values() if host.address)
-    yield f"zone {zone}", "zones", {"zone": zone, "type": "vxlan", "peers": peers}
-    for name, tag in zip(our_vnets(site), settings.list_of("tag", int), strict=False):
+    zone, vnet = settings.text("zone"), settings.text("vnet")
+    yield f"zone {zone}", "zones", {"zone": zone, "type": "vxlan", "peers": ",".join(site.cluster.addresses)}
+    for name, tag in zip(settings.vnets, settings.list_of("tag", int), strict=False):
         yield f"vnet {name}", "vnets", {"vnet": name, "zone": zone, "tag": tag, "alias": site.record.mark}
-    values = {"subnet": subnet, "type": "subnet", "gateway": settings.gateway}
-    yield f"subnet {zone}-{subnet.network_address}-{subnet.prefixlen}", f"vnets/{vnet}/subnets", values
-
-
-def our_vnets(site: Site) -> list[str]:
-    return [name for key in ("vnet", "peer-vnet") if (name := site.settings.text(key))]
+    if not settings.flat:
+        subnet = settings.subnet
+        values = {"subnet": subnet, "type": "subnet", "gateway": settings.gateway}
+        yield f"subnet {zone}-{subnet.network_address}-{subnet.prefixlen}", f"vnets/{vnet}/subnets", values
 
 
 def zone_hosts(site: Site, sdn: Sdn) -> list[Host]:
@@ -108,19 +108,31 @@ def missing(site: Site, sdn: Sdn) -> list[tuple[str, str, Json]]:
 
 def must_apply(site: Site, sdn: Sdn, hosts: list[Host]) -> bool:
     unapplied = any(sdn.pending().get(name) in ("new", "deleted") for name, _, _ in wanted(site))
-    unbuilt = any(vnet not in host.links for host in hosts for vnet in our_vnets(site))
-    return bool(missing(site, sdn)) or unapplied or unbuilt
+    unbuilt = any(vnet not in host.links for host in hosts for vnet in site.settings.vnets)
+    extending = bool(new_peers(site, sdn)) or site.owns(extension(site))
+    return bool(missing(site, sdn)) or unapplied or unbuilt or extending
+
+
+def peers(site: Site, sdn: Sdn) -> list[str]:
+    return str(sdn.all("zone").get(site.settings.text("zone"), {}).get("peers", "")).replace(",", " ").split()
+
+
+def new_peers(site: Site, sdn: Sdn) -> list[str]:
+    """Hosts that have joined the cluster since our zone was made."""
+    known = peers(site, sdn)
+    ours = known and site.owns(f"zone {site.settings.text('zone')}")
+    return [address for address in site.cluster.addresses if address not in known] if ours else []
+
+
+def extension(site: Site) -> str:
+    """Claimed while our own change of the zone's peers is pending."""
+    return f"change zone {site.settings.text('zone')}"
 
 
 def check(site: Site, sdn: Sdn, hosts: list[Host]) -> None:
     refuse_all(misfits(site, sdn, hosts))
     if must_apply(site, sdn, hosts):
         refuse_all(obstacles(site, sdn))
-    name = site.settings.text("zone")
-    peers = str(sdn.all("zone").get(name, {}).get("peers", "")).replace(",", " ").split()
-    absent = [host for host in site.cluster.hosts.values() if host.address not in peers]
-    if site.owns(f"zone {name}") and peers and absent:
-        warn(f"zone {name} does not reach {listed(it.name for it in absent)}: add the address to its peers")
     if offline := [host.name for host in site.cluster.hosts.values() if not host.online and site.is_new]:
         warn(f"{listed(offline)} is offline: apply SDN again when it is back, with `pvesh set {ROOT}`")
 
@@ -134,9 +146,11 @@ def misfits(site: Site, sdn: Sdn, hosts: list[Host]) -> Iterator[str]:
         if host.online and host not in zone_hosts(site, sdn):
             yield f"zone {zone} leaves out {host.name}: add it to the zone's nodes, or give other --hosts"
     for other in site.others:
-        if {other.text("vnet"), other.text("peer-vnet")} & set(our_vnets(site)):
-            yield f"VNet {name} or its peer link serves {other.name}: give another --vnet"
-    for new in set(our_vnets(site)) - set(sdn.all("vnet")):
+        if shared := sorted(set(other.vnets) & set(settings.vnets)):
+            yield f"VNet {listed(shared)} serves {other.name}: give another --vnet, or --peer-bridge"
+    if settings.flat:
+        return
+    for new in set(site.settings.vnets) - set(sdn.all("vnet")):
         if site.is_new and any(new in host.links for host in site.cluster.online):
             yield f"the hosts have an interface named {new} already: give another --vnet"
     vnet = sdn.all("vnet").get(name, {"zone": zone})
@@ -156,9 +170,12 @@ def misfits(site: Site, sdn: Sdn, hosts: list[Host]) -> Iterator[str]:
 
 def obstacles(site: Site, sdn: Sdn) -> Iterator[str]:
     """Proxmox applies everybody's pending changes at once, and with them each host's pending interfaces."""
-    # A change to one of our objects is never ours: we only make them and remove them.
     ours = ("new", "deleted") if site.record.removing else ("new",)
-    foreign = [name for name, state in sdn.pending().items() if state not in ours or not site.owns(name)]
+    foreign = [
+        name
+        for name, state in sdn.pending().items()
+        if not (site.owns(name) and state in ours) and not site.owns(f"change {name}")
+    ]
     for kind in (it["id"] for it in get(ROOT) if it["id"] in OTHER_KINDS):
         found = get(f"{ROOT}/{OTHER_KINDS[kind]}", pending=1)
         items = [it for group in found.values() for it in group] if isinstance(found, dict) else found
@@ -192,14 +209,21 @@ def install(site: Site, sdn: Sdn, hosts: list[Host]) -> Steps:
     def apply_and_wait() -> None:
         # Proxmox reports success before the hosts have reloaded, and also if they cannot.
         for host in zone_hosts(site, apply(site)):
-            if not wait_until(partial(has_links, host, our_vnets(site)), RELOAD_SECONDS):
-                problem = f"{host.name} did not bring up {listed(our_vnets(site))}: see `ifreload -a` there"
+            if not wait_until(partial(has_links, host, site.settings.vnets), RELOAD_SECONDS):
+                problem = (
+                    f"{host.name} did not bring up {listed(site.settings.vnets)}: see `ifreload -a` there"
+                )
                 if host in hosts:
                     raise Refusal(problem)
                 warn(problem)
+        site.record.release(extension(site))
 
     for name, path, values in missing(site, sdn):
         yield site.making(name, f"make SDN {name}", partial(api, "create", f"{ROOT}/{path}", values))
+    if new := new_peers(site, sdn):
+        zone = site.settings.text("zone")
+        extend = partial(api, "set", f"{ROOT}/zones/{zone}", {"peers": ",".join(peers(site, sdn) + new)})
+        yield site.making(extension(site), f"extend SDN zone {zone} to {listed(new)}", extend)
     if must_apply(site, sdn, hosts):
         yield Step("apply SDN, which reloads the network of every host", apply_and_wait)
 
@@ -218,7 +242,7 @@ def doomed(site: Site, sdn: Sdn, leaving: list[int]) -> tuple[list[tuple[str, st
         if not site.owns(name) or id not in sdn.all(kind):
             continue
         vnet = values.get("vnet", site.settings.text("vnet"))
-        users = [f"guest {it.vmid}" for it in staying if kind != "zone" and vnet in it.bridges]
+        users = [f"guest {it.vmid}" for it in staying if kind != "zone" and vnet in it.ever_bridges]
         child = {"zone": "vnet", "vnet": "subnet"}.get(kind, "")
         users += [f"{child} {key}" for key, it in sdn.all(child).items() if it[kind] == id]
         users = [user for user in users if user not in going]

@@ -26,9 +26,16 @@ class Range:
         return self.first <= other.last and other.first <= self.last
 
 
+def block(text: str) -> IPv4Network:
+    written = IPv4Interface(text)
+    if written.ip != written.network.network_address:
+        raise ValueError(f"it is ambiguous: write {written.network} if you mean that whole block")
+    return written.network
+
+
 def address_range(text: str) -> Range:
     if "/" in text:
-        network = IPv4Network(text)
+        network = block(text)
         return Range(network[0], network[-1])
     ends = [IPv4Address(end.strip()) for end in text.split("-", 1)]
     if ends[0] > ends[-1]:
@@ -37,7 +44,7 @@ def address_range(text: str) -> Range:
 
 
 def subnet(text: str) -> IPv4Network:
-    network = IPv4Network(text)
+    network = block(text)
     if not 8 <= network.prefixlen <= 26:
         raise ValueError("its prefix must be from /8 to /26")
     return network
@@ -109,6 +116,19 @@ class Settings:
     @property
     def subnet(self) -> IPv4Network:
         return self.list_of("subnet", subnet)[0]
+
+    @property
+    def peer_bridge(self) -> str:
+        return self.text("peer-bridge") or self.text("peer-vnet")
+
+    @property
+    def lacks_peer_link(self) -> bool:
+        return self.pair and not self.peer_bridge
+
+    @property
+    def vnets(self) -> list[str]:
+        """The nodes' and the peer link's, as far as it has them."""
+        return [name for key in ("vnet", "peer-vnet") if (name := self.text(key))]
 
     @property
     def node_bridge(self) -> str:

@@ -7,6 +7,7 @@ from .report import Refusal, listed, say, warn
 from .site import Site, Step, Steps
 
 ROOT = "/var/lib/pontoon"
+GUEST_DATA = {"backup", "images", "rootdir"}
 # Folders only, and only empty ones.
 TIDY = '[ ! -d "$1" ] || find "$1" -depth -type d -empty -delete\nrmdir "${1%/*}" 2>/dev/null || true'
 
@@ -33,12 +34,15 @@ def check(site: Site) -> None:
         raise Refusal(
             f"storage {name} does not take ISOs: allow the content `iso` there, or give another --storage"
         )
+    if site.is_new and (precious := sorted(has & GUEST_DATA)):
+        raise Refusal(
+            f"storage {name} also holds {listed(precious)}, which the provider's token could delete: "
+            "leave out --storage, or give one for ISOs alone"
+        )
     if contents(site) - has:
         warn(
             f"storage {name} does not allow the content `import`, which `pontoon-capi template create` needs"
         )
-    if site.is_new:
-        warn(f"the provider's token will be able to delete anything on storage {name}")
 
 
 def install(site: Site) -> Steps:

@@ -2,28 +2,29 @@
 
 use serde_json::json;
 
+use crate::stand_ins::api::RULES;
 use crate::support::*;
 
 #[test]
 fn filters_are_turned_off_and_what_else_is_in_the_way_is_named() {
     let pve = cluster(9, 2);
     let set = |path: &str, value| drop(pve.state().firewall.insert(path.into(), value));
-    set("/cluster/firewall/options", json!({"enable": 1}));
+    let datacenter = "# ours\n[OPTIONS]\n\npolicy_out: ACCEPT\nEnable: 1\n\n[ALIASES]\nenable 192.0.2.9\n";
+    pve.host("pve1").write(DATACENTER_FIREWALL, datacenter);
     set("/nodes/pve1/firewall/options", json!({"nf_conntrack_max": 300_000}));
     let rule =
         json!([{"type": "in", "action": "ACCEPT", "proto": "udp", "dport": "53,4700:4800", "enable": 1}]);
-    set("/nodes/pve1/firewall/rules", rule.clone());
+    set("/nodes/pve1/firewall/rules", rule);
     let before = pve.snapshot().lasting();
 
-    assert_has(
-        &pve.setup(ONE),
-        &["no firewall rule of pve2 admits udp port 4789", "--source 192.0.2.21,192.0.2.22"],
-    );
+    // Only pve1 admits VXLAN so far.
+    pve.setup(ONE);
+    let ours = pve.state().firewall[RULES].clone();
+    assert_eq!((&ours[0]["dport"], &ours[0]["source"]), (&json!("4789"), &json!("192.0.2.21,192.0.2.22")));
     let options = "/nodes/pve1/lxc/100/firewall/options";
     assert_eq!(pve.state().firewall[options], json!({"macfilter": 0, "ipfilter": 0}));
     assert_eq!(pve.state().firewall["/nodes/pve1/firewall/options"], json!({"nf_conntrack_max": 1 << 20}));
 
-    set("/cluster/firewall/rules", rule);
     set(options, json!({"enable": 1, "macfilter": 0, "ipfilter": 1}));
     set("/nodes/pve1/lxc/100/firewall/ipset", json!([{"name": "ipfilter-net2"}]));
     pve.admin("pct set 100 --net2 name=eth2,bridge=vmbr0,firewall=1");
@@ -35,7 +36,9 @@ fn filters_are_turned_off_and_what_else_is_in_the_way_is_named() {
     assert!(!said.contains("4789"), "{said}");
     assert_eq!(pve.state().firewall[options], json!({"enable": 1, "macfilter": 0, "ipfilter": 0}));
 
-    pve.state().firewall.remove("/cluster/firewall/rules");
+    let theirs = json!({"type": "in", "action": "DROP", "dport": "23"});
+    set(RULES, json!([theirs, ours[0]]));
     pve.setup("--remove");
+    assert_eq!(pve.state().firewall.remove(RULES), Some(json!([theirs])));
     assert_same(&pve.snapshot().lasting(), &before);
 }

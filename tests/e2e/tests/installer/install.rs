@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::process::Command;
 
 use pontoon_e2e::in_checkout;
+use pontoon_simulator::{Grant, Version};
 use serde_json::{Value, json};
 
 use crate::stand_ins::Pve;
@@ -22,6 +23,15 @@ fn privileges(pve: &Pve, client: &str, path: &str) -> BTreeSet<String> {
     let deepest =
         own.filter(|it| std::path::Path::new(path).starts_with(&it[0])).max_by_key(|it| it[0].len());
     state.roles[&deepest.unwrap()[2]].clone()
+}
+
+#[track_caller]
+pub fn assert_the_lab_has_the_same_ccm_token(pve: &Pve, version: Version) {
+    let state = pve.state();
+    let own = state.acl.iter().filter(|it| it[1] == "pontoon-k8s-ccm@pve");
+    let granted: Vec<_> = own.map(|[path, _, role]| Grant::new(path, &state.roles[role])).collect();
+    assert_eq!(granted, Grant::for_ccm(version));
+    assert!(granted.iter().flat_map(|grant| &grant.privileges).all(|name| name.ends_with(".Audit")));
 }
 
 #[test]
@@ -64,10 +74,7 @@ fn a_bare_host_gets_what_the_dry_run_said_and_a_second_run_changes_nothing() {
     assert_eq!(host.read("/sys/module/ip_vs/parameters/conn_tab_bits"), "20\n");
     assert_eq!(state.hosts["pve1"].conntrack_max, 1 << 20);
 
-    assert_eq!(
-        privileges(&pve, "ccm", "/vms/101"),
-        ["Sys.Audit", "VM.Audit", "VM.GuestAgent.Audit"].map(Into::into).into()
-    );
+    assert_the_lab_has_the_same_ccm_token(&pve, Version::V9);
     for (path, privilege, granted) in [
         ("/vms/101", "VM.Allocate", true),
         ("/vms/100", "VM.Clone", false),
@@ -112,9 +119,12 @@ fn a_pair_shares_a_ca_a_peer_link_and_dhcp_and_shows_no_secret() {
             &[leases, "router,198.51.100.1\n", "mtu,1450", "dns-server,198.51.100.4,198.51.100.5"],
         );
         assert!(!served.contains("authoritative") && guest.active_units.contains("dnsmasq"));
+        assert_eq!((guest.config["memory"].as_str(), state.hosts[host].liberal), ("1024", true));
+        assert_has(&pve.host(host).read("/etc/sysctl.d/31-pontoon-k8s.conf"), &["tcp_be_liberal = 1"]);
         assert!(pve.host(host).has("/sys/module/ip_vs") && !pve.host("pve1").has("/sys/module/ip_vs"));
     }
-    assert!(privileges(&pve, "ccm", "/vms/200").contains("VM.Monitor"));
+    assert_the_lab_has_the_same_ccm_token(&pve, Version::V8);
+    assert!(privileges(&pve, "capi", "/vms/200").contains("VM.Monitor"));
     pve.assert_credentials_work(&[100, 101]);
 
     let key_line = |file| pve.container(100).read(file).lines().nth(2).unwrap().to_owned();
@@ -192,13 +202,15 @@ fn check_what_kubernetes_gets(pve: &Pve) {
 }
 
 #[test]
-fn flat_leaves_sdn_alone_even_with_pending_changes() {
+fn flat_with_a_peer_bridge_leaves_sdn_alone_even_with_pending_changes() {
     let pve = cluster(8, 2);
     pve.admin("pvesh create /cluster/sdn/zones --zone theirs --type simple");
     let sdn = pve.state().sdn.clone();
-    let flat = ONE.replace("--subnet 198.51.100.0/24", "--flat");
-    let said = pve.setup(&format!("{flat} {PAIR} --fixed 192.0.2.13,192.0.2.14"));
-    assert_has(&said, &["without --peer-bridge", "bridge vmbr0, 192.0.2.0/24, MTU 1500"]);
+    for host in ["pve1", "pve2"] {
+        pve.host(host).shell("ip link add vmbr9 up type bridge");
+    }
+    let said = pve.setup(&format!("{FLAT_PAIR} --peer-bridge vmbr9"));
+    assert_has(&said, &["bridge vmbr0, 192.0.2.0/24, MTU 1500"]);
     let state = pve.state().clone();
     assert_eq!((state.sdn, state.running_sdn), (sdn, [].into()));
     assert!(!state.guests[&101].config.contains_key("net1"));
@@ -250,6 +262,17 @@ fn a_later_run_upgrades_renews_and_replaces_and_keeps_what_was_edited() {
     assert!(!said.contains("certificate k8s-ccm") && !said.contains("install pontoon-agent"), "{said}");
     assert_eq!(pve.output("clusterctl.env"), "mine");
     pve.assert_credentials_work(&[101, 102]);
+}
+
+#[test]
+fn a_host_whose_tools_refuse_debian_13_gets_debian_12() {
+    let pve = cluster(9, 2);
+    pve.state().hosts.values_mut().for_each(|host| host.container_tools = [6, 0, 9]);
+    let newer = "local:vztmpl/debian-13-standard_13.6-1_amd64.tar.zst";
+    pve.state().hosts.get_mut("pve1").unwrap().templates.insert(newer.into());
+    pve.refuses(&format!("{ONE} --os-template {newer}"), &["upgrade its pve-container to 6.0.10"]);
+    pve.setup(ONE);
+    assert_has(&pve.state().guests[&100].config["made-from"], &["debian-12-standard_12.12-1"]);
 }
 
 #[test]

@@ -3,16 +3,12 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
-use serde_json::json;
-
 use crate::stand_ins::{Pve, Reply};
 use crate::support::*;
 
 fn prepared() -> Arc<Pve> {
     let pve = cluster(9, 2);
-    pve.state()
-        .firewall
-        .insert("/cluster/firewall/options".into(), json!({"enable": 1, "policy_in": "ACCEPT"}));
+    pve.host("pve1").write(DATACENTER_FIREWALL, "[OPTIONS]\nenable: 1\n");
     pve.watch_scripts("pve1");
     pve
 }

@@ -12,3 +12,4 @@ mod refusals;
 mod removal;
 mod stand_ins;
 mod support;
+mod upgrade;

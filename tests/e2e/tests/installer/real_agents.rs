@@ -13,9 +13,16 @@ use crate::support::*;
 
 const FOLDERS: &str = "/etc/lbmanager /var/lib/lbmanager /var/lib/lbmanagerca";
 
-/// Gives the lab's container the stand-in's files, checks them there, and starts its agent.
+/// Gives the lab's container the stand-in's files, checks them there, and starts its agent. One that runs
+/// gets only the config.
 async fn check_and_start(lab: &Lab, pve: &Pve, vmid: u32) -> Result<Reply> {
     let agent = lab.agent(u16::try_from(vmid - 99)?);
+    if agent.is_running() {
+        let config = pve.container(vmid).read(AGENT_CONFIG);
+        agent.command("tee").arg(AGENT_CONFIG).stdin(config).run().await?;
+        agent.command(binary("lbagent")).arg("check").run().await?;
+        return Ok(Reply::default());
+    }
     let archive = pve.container(vmid).shell(&format!("mkdir -p {FOLDERS}; tar -cPz {FOLDERS} | base64"));
     let unpack = format!("mkdir -p {FOLDERS}; find {FOLDERS} -mindepth 1 -delete; base64 -d | tar -xPzm");
     agent.command("sh").args(["-ec", &unpack]).stdin(archive).run().await?;
@@ -32,6 +39,10 @@ async fn a_pair_carries_traffic_and_accepts_the_certificates_that_were_written()
     let (shared, runtime) = (lab.clone(), Handle::current());
     let _ = pve.real_agents.set(Box::new(move |pve, vmid, argv| match argv {
         ["lbagent", "check"] => Some(runtime.block_on(check_and_start(&shared, pve, vmid)).unwrap()),
+        ["systemctl", "restart", "lbagent"] => {
+            runtime.block_on(shared.agent(u16::try_from(vmid - 99).unwrap()).restart()).unwrap();
+            Some(Reply::default())
+        }
         ["lbctl", rest @ ..] => {
             let (container, lbctl) = (pve.container(vmid), format!("{REAL}/lbctl"));
             let run = || machine::run(&[&[lbctl.as_str()], rest].concat(), b"", |_| ());
@@ -81,6 +92,22 @@ async fn a_pair_carries_traffic_and_accepts_the_certificates_that_were_written()
             wait_for("the node", async || agent.in_lb("sh").args(["-c", &request]).run().await).await;
         assert_has(&answer, &["node1"]);
     }
+
+    // A pair without a peer link gets one under traffic.
+    for vmid in [100, 101] {
+        pve.strip_peer_link(vmid);
+        pve.container(vmid).shell("lbagent check; systemctl restart lbagent");
+    }
+    wait_for("a healthy pair", async || {
+        let status = lbctl(admin, "status");
+        anyhow::ensure!(status.status == 0, "{}{}", status.stdout, status.stderr);
+        Ok(())
+    })
+    .await;
+    let mut held = wait_for("a connection", async || lab.client().hold((vip, 80)).await).await;
+    assert_has(&pve.setup(""), &["restart the agent in k8s-lb1", "restart the agent in k8s-lb2"]);
+    held.ping().await?;
+
     pve.refuses("--remove", &["still serves lbctl/web"]);
     Ok(())
 }

@@ -11,6 +11,10 @@ fn options_that_do_not_fit_together() {
     pve.refuses("", &["give --egress, --management, --range, --subnet"]);
     for (options, words) in [
         ("--range 192.0.2.150-192.0.2.100", &["it ends before it starts"][..]),
+        ("--range 192.0.2.5/24", &["ambiguous: write 192.0.2.0/24"]),
+        ("--subnet 198.51.100.1/24", &["ambiguous: write 198.51.100.0/24"]),
+        ("--admin-sources 192.0.2.5/24", &["ambiguous"]),
+        ("--storage local", &["also holds backup"]),
         ("--name 'a;b'", &["lower-case letters and digits"]),
         ("--egress 198.18.0.10", &["add its /PREFIX"]),
         ("--flat --dhcp --router-id 7", &["--subnet needs a VNet", "--dhcp needs a VNet", "is for a pair"]),
@@ -111,6 +115,9 @@ fn a_cluster_or_files_that_are_not_fit() {
     pve.state().no_quorum = true;
     pve.refuses(ONE, &["no quorum"]);
     pve.state().no_quorum = false;
+    let alone = cluster(9, 1);
+    alone.host("pve1").write("/etc/pve/corosync.conf", "nodelist {}");
+    alone.refuses(ONE, &["runs without corosync"]);
     pve.state().hosts.get_mut("pve2").unwrap().offline = true;
     pve.refuses(&format!("{ONE} {PAIR}"), &["two hosts that are online"]);
 

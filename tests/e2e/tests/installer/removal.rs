@@ -58,12 +58,13 @@ fn a_zone_a_vnet_a_storage_and_a_template_that_were_reused_stay() {
     pve.admin("pvesh create /cluster/sdn/vnets/nodes/subnets --type subnet --subnet 198.51.100.0/24");
     pve.admin("pvesh set /cluster/sdn");
     pve.admin("pveam download local debian-12-standard_12.7-1_amd64.tar.zst");
+    pve.admin("pvesm add dir isos --path /srv/isos --content iso,import");
     pve.state().hosts.get_mut("pve1").unwrap().conntrack_max = 1 << 22;
     let before = pve.snapshot().lasting();
     pve.refuses(&format!("{ONE} --zone vlans"), &["give --tag"]);
 
-    let said = pve.setup(&format!("{ONE} --vnet nodes --storage local"));
-    assert_has(&said, &["delete anything on storage local", "MTU 1500"]);
+    let said = pve.setup(&format!("{ONE} --vnet nodes --storage isos"));
+    assert_has(&said, &["MTU 1500"]);
     assert!(!said.contains("SDN") && !pve.host("pve1").has("/etc/sysctl.d/30-pontoon-k8s.conf"), "{said}");
     assert_eq!(pve.state().hosts["pve1"].conntrack_max, 1 << 22);
     pve.setup("--remove");
@@ -93,6 +94,19 @@ fn what_is_in_use_or_has_become_somebody_elses_is_spared() {
     assert_eq!((state.running_sdn.len(), state.tokens.len()), (3, 0));
     assert_eq!(Vec::from_iter(state.roles.keys()), ["Pontoon-k8s-Audit"]);
     assert_eq!(pve.host("pve1").shell("find pontoon /var/lib/pontoon -type f").lines().count(), 2);
+}
+
+#[test]
+fn an_agent_that_cannot_say_what_it_serves_is_removed_only_by_force() {
+    let pve = cluster(9, 1);
+    pve.setup(&ONE.replace("--subnet 198.51.100.0/24", "--flat"));
+    pve.admin("pct exec 100 -- lbctl create web --port 80 --target 192.0.2.50");
+    pve.admin("pct exec 100 -- systemctl disable --now lbagent");
+    pve.refuses("--remove", &["k8s-lb1 does not answer", "--force"]);
+    pve.admin("pct stop 100");
+    pve.refuses("--remove", &["k8s-lb1 is stopped", "--force"]);
+    pve.setup("--remove --force");
+    assert_eq!(pve.state().guests, [].into());
 }
 
 #[test]

@@ -17,6 +17,10 @@ pub const ONE: &str = "--no-probe --egress 192.0.2.10 --management 192.0.2.11 --
 pub const PAIR: &str = "--management 192.0.2.11,192.0.2.12";
 pub const SECOND: &str = "--name staging --no-probe --egress 192.0.2.30 --management 192.0.2.31 \
                           --range 192.0.2.150-192.0.2.199 --subnet 203.0.113.0/24";
+pub const FLAT_PAIR: &str = "--no-probe --flat --egress 192.0.2.10 --management 192.0.2.11,192.0.2.12 \
+                             --fixed 192.0.2.13,192.0.2.14 --range 192.0.2.100-192.0.2.149";
+pub const AGENT_CONFIG: &str = "/etc/lbmanager/lbmanager.yaml";
+pub const DATACENTER_FIREWALL: &str = "/etc/pve/firewall/cluster.fw";
 pub const RECORD: &str = "/etc/pve/priv/pontoon/k8s.json";
 
 /// What `scripts/package` would leave in dist/, with an empty package. Stand-ins take the place of its programs.
@@ -143,8 +147,13 @@ impl Pve {
         all.into_iter().find(|secret| secret["metadata"]["name"] == name).unwrap()
     }
 
+    /// Leaves a container's config as it was written before every pair had a peer link.
+    pub fn strip_peer_link(&self, vmid: u32) {
+        self.container(vmid).shell(&format!("sed -i '/peerInterface\\|peerAddress/d' {AGENT_CONFIG}"));
+    }
+
     pub fn agent_config(&self, vmid: u32) -> Value {
-        serde_saphyr::from_str(&self.container(vmid).read("/etc/lbmanager/lbmanager.yaml")).unwrap()
+        serde_saphyr::from_str(&self.container(vmid).read(AGENT_CONFIG)).unwrap()
     }
 
     /// The files hold the tokens that Proxmox has, and the CA that every agent has.

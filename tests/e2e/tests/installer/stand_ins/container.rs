@@ -64,6 +64,18 @@ impl Pve {
                 }
                 match rest {
                     ["status"] => Reply::text("No problems."),
+                    ["status", "-o", "json"] => {
+                        let mut agents = vec![json!({"role": "alone", "caughtUp": null})];
+                        if guest.packages.contains_key("keepalived") {
+                            agents =
+                                vec![json!({"role": "standby", "caughtUp": true}), json!({"role": "active"})];
+                        }
+                        // Nothing answers behind a stand-in's load balancers.
+                        let problem = |name| json!({"message": format!("{name} has no backend")});
+                        let problems: Vec<_> = guest.load_balancers.iter().map(problem).collect();
+                        let status = if problems.is_empty() { 0 } else { 6 };
+                        Reply { status, ..Reply::text(json!({"agents": agents, "problems": problems})) }
+                    }
                     ["list", ..] => {
                         let all =
                             guest.load_balancers.iter().map(|name| json!({"owner": "k8s", "name": name}));

@@ -7,7 +7,8 @@ use serde_json::Value;
 use super::api::{Params, address};
 use super::{Pve, Reply};
 
-pub const COMMANDS: [&str; 8] = ["pvesh", "pct", "pveum", "pveam", "pvesm", "ssh", "modprobe", "sysctl"];
+pub const COMMANDS: [&str; 9] =
+    ["dpkg-query", "pvesh", "pct", "pveum", "pveam", "pvesm", "ssh", "modprobe", "sysctl"];
 
 /// The words, the names of the arguments that follow them, and the call.
 const DEFINITIONS: [(&str, &[&str], &str, &str); 18] = [
@@ -71,6 +72,13 @@ impl Pve {
                 }
                 self.container(vmid).run(&[&["/usr/bin/env"], command].concat(), stdin)
             }
+            ["dpkg-query", "--show", "--showformat", "${Version}", "pve-container"] => {
+                Reply::text(self.state().hosts[host].container_tools.map(|it| it.to_string()).join("."))
+            }
+            // As on 9.2.7 to 9.2.11.
+            ["pvesh", "get", "/cluster/firewall/options", ..] if self.state().major == 9 => {
+                Reply::failure("unknown schema type (not an object?)")
+            }
             ["pvesh", verb, path, rest @ ..] => {
                 let verbs = [("get", "GET"), ("create", "POST"), ("set", "PUT"), ("delete", "DELETE")];
                 let (_, method) = verbs.iter().find(|it| it.0 == *verb).unwrap();
@@ -92,6 +100,15 @@ impl Pve {
             ["modprobe", modules @ ..] => self.modprobe(host, modules),
             ["sysctl", "-n", "net.netfilter.nf_conntrack_max"] => {
                 Reply::text(self.state().hosts[host].conntrack_max)
+            }
+            ["sysctl", "-n", "net.netfilter.nf_conntrack_tcp_be_liberal"] => {
+                Reply::text(u8::from(self.state().hosts[host].liberal))
+            }
+            ["sysctl", .., "-w", setting]
+                if setting.starts_with("net.netfilter.nf_conntrack_tcp_be_liberal=") =>
+            {
+                self.state().hosts.get_mut(host).unwrap().liberal = setting.ends_with("=1");
+                Reply::default()
             }
             ["sysctl", "-w", setting] => {
                 let value = setting.strip_prefix("net.netfilter.nf_conntrack_max=").unwrap().parse().unwrap();

@@ -14,6 +14,7 @@ pub type Params = BTreeMap<String, String>;
 /// By kind, such as `zones`, and ID.
 pub type Sdn = BTreeMap<(String, String), Params>;
 
+pub const RULES: &str = "/cluster/firewall/rules";
 pub const APPLIANCES: [&str; 5] = [
     "debian-12-standard_12.7-1_amd64.tar.zst",
     "debian-12-standard_12.12-1_amd64.tar.zst",
@@ -28,6 +29,10 @@ pub struct Host {
     pub templates: BTreeSet<String>,
     pub knows_appliances: bool,
     pub conntrack_max: u32,
+    /// `nf_conntrack_tcp_be_liberal`.
+    pub liberal: bool,
+    /// The version of pve-container.
+    pub container_tools: [u8; 3],
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -77,7 +82,8 @@ fn refuse_if(condition: bool, why: impl Into<String>) -> Result<(), String> {
 
 impl State {
     pub fn new(major: u8, hosts: usize) -> Self {
-        let host = Host { conntrack_max: 262_144, ..Host::default() };
+        let container_tools = if major == 8 { [5, 3, 5] } else { [6, 1, 10] };
+        let host = Host { conntrack_max: 262_144, container_tools, ..Host::default() };
         let storages = [
             ("local".into(), params([("path", "/var/lib/vz"), ("content", "iso,vztmpl,backup,snippets")])),
             ("local-lvm".into(), params([("content", "rootdir,images")])),
@@ -112,12 +118,34 @@ impl State {
             )?;
         }
         match route.as_str() {
+            _ if route.starts_with(RULES) => self.call_rules(method, &params),
             _ if route.contains("/firewall/") => Ok(self.call_firewall(path, params)),
             _ if route.starts_with("/cluster/sdn") => self.call_sdn(method, &route, params),
             _ if route.starts_with("/access") => self.call_access(method, &route, &params),
             _ if route.contains("/lxc") => self.call_lxc(method, &route, params),
             _ => self.call_other(caller, method, &route, params),
         }
+    }
+
+    fn call_rules(&mut self, method: &str, params: &Params) -> Result<Value, String> {
+        let mut rules = self.firewall.get(RULES).and_then(Value::as_array).cloned().unwrap_or_default();
+        let digest = format!("{:040x}", json!(rules).to_string().len());
+        match method {
+            "GET" => {
+                for (position, rule) in rules.iter_mut().enumerate() {
+                    (rule["pos"], rule["digest"]) = (json!(position), json!(digest));
+                }
+                return Ok(rules.into());
+            }
+            "POST" => rules.insert(0, json!(params)),
+            _ => {
+                refuse_if(params["digest"] != digest, "detected modified configuration")?;
+                rules.remove(params["pos"].parse().unwrap());
+            }
+        }
+        self.firewall.insert(RULES.into(), rules.into());
+        self.firewall.retain(|_, rules| *rules != json!([]));
+        Ok(Value::Null)
     }
 
     fn call_firewall(&mut self, path: &str, mut params: Params) -> Value {
@@ -209,6 +237,10 @@ impl State {
             refuse_if(
                 !self.hosts[&host].templates.contains(&template),
                 format!("volume '{template}' does not exist"),
+            )?;
+            refuse_if(
+                template.contains("debian-13") && self.hosts[&host].container_tools < [6, 0, 10],
+                "unsupported debian version '13.6'",
             )?;
             let storage = self.storages.get(params["rootfs"].split(':').next().unwrap());
             refuse_if(

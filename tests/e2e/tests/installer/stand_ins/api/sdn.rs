@@ -59,6 +59,10 @@ impl State {
                 }
                 self.sdn.insert(key(kind, &id), params);
             }
+            ("PUT", _) => {
+                let id = params.remove(singular).unwrap();
+                self.sdn.get_mut(&key(kind, &id)).ok_or("sdn object does not exist")?.extend(params);
+            }
             ("DELETE", _) => {
                 let id = &params[singular];
                 refuse_if(

@@ -5,15 +5,17 @@ use pontoon_simulator::schema;
 use super::Params;
 
 /// The published schema that we have lacks these, so their parameters are listed from pve-firewall.
-const NOT_IN_SCHEMA: [(&str, &str, &[&str]); 5] = [
-    ("GET", "/cluster/firewall/options", &[]),
+const NOT_IN_SCHEMA: [(&str, &str, &[&str]); 6] = [
     ("GET", "/cluster/firewall/rules", &[]),
+    ("POST", "/cluster/firewall/rules", &["type", "action", "proto", "dport", "source", "enable", "comment"]),
+    ("DELETE", "/cluster/firewall/rules/{pos}", &["pos", "digest"]),
     ("GET", "/nodes/{node}/firewall/options", &["node"]),
     ("PUT", "/nodes/{node}/firewall/options", &["node", "nf_conntrack_max", "delete"]),
     ("GET", "/nodes/{node}/firewall/rules", &["node"]),
 ];
 /// The word before a path's parameter, and that parameter's name.
-const PATH_PARAMETERS: [(&str, &str); 9] = [
+const PATH_PARAMETERS: [(&str, &str); 10] = [
+    ("rules", "pos"),
     ("nodes", "node"),
     ("lxc", "vmid"),
     ("storage", "storage"),
