@@ -13,7 +13,7 @@ use pontoon_manager::Recorder;
 
 pub use self::error::Error;
 use self::ledger::Ledger;
-use crate::agents::{AgentAccess, INVALID_CREDENTIALS, Streams};
+use crate::agents::{AgentAccess, INVALID_CREDENTIALS, Renewals, Streams};
 use crate::api::upstream::{Cluster, Machine};
 use crate::api::{PveCluster, PveMachine, PveMachineTemplate};
 use crate::cluster::{Hindrance, Step, agents_secret};
@@ -33,6 +33,7 @@ pub struct Context {
     pub queues: Queues,
     pub connections: Connections,
     pub streams: Streams,
+    pub renewals: Renewals,
     pub drains: Drains,
     pub clusters: Store<Cluster>,
     pub machines: Store<Machine>,
@@ -112,7 +113,7 @@ impl Context {
         let name = agents_secret(cluster).ok_or_else(|| invalid("set loadBalancer.credentialsRef".into()))?;
         match self.secret(cluster, &name).await {
             Err(Error::Other(_, message)) => Err(invalid(message).into()),
-            secret => Ok(AgentAccess::from_secret(&*secret?).map_err(invalid)?),
+            secret => Ok(self.renewals.access(self.api(cluster), &*secret?).await.map_err(invalid)?),
         }
     }
 

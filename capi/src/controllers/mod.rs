@@ -72,6 +72,7 @@ async fn lead(
             secrets: secret_queue.0,
         },
         streams: Streams::new(leadership),
+        renewals: Default::default(),
         drains: Default::default(),
         clusters: clusters.0,
         machines: machines.0,

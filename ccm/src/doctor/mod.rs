@@ -7,14 +7,13 @@ use std::{collections::BTreeMap, path::PathBuf, process::ExitCode};
 use clap::Args;
 use jiff::Timestamp;
 use pontoon_manager::doctor::{AgentFacts, EXIT_CODES, Report, ReportFlags};
-use pontoon_proto::{
-    client::{Credentials, Group},
-    input::read_pem,
-    v1::{AgentStatus, Empty},
-};
+use pontoon_proto::v1::{AgentStatus, Empty};
 use pontoon_proxmox::checkup::{Finding, Site};
 
-use crate::config::{Cluster, Config, LoadBalancers};
+use crate::{
+    config::{Cluster, Config, LoadBalancers},
+    renewal::Renewals,
+};
 
 #[derive(Args, Debug)]
 #[command(after_help = EXIT_CODES)]
@@ -47,6 +46,14 @@ impl Doctor {
             note(&mut report, findings);
         }
         if let Some(agents) = config.as_ref().and_then(|config| config.load_balancers.as_ref()) {
+            if !self.skip_kubernetes
+                && let Ok(client) = pontoon_manager::connect(self.kubeconfig.as_deref()).await
+            {
+                // In a pod the first is the CCM's own.
+                for namespace in [client.default_namespace(), "kube-system"] {
+                    Renewals::new(client.clone(), namespace).recall(&agents.tls).await;
+                }
+            }
             examine_agents(&mut report, agents).await;
         }
         if !self.skip_kubernetes {
@@ -81,12 +88,10 @@ fn note(report: &mut Report, findings: impl IntoIterator<Item = Finding>) {
     findings.into_iter().for_each(|found| report.add(found.check, found.message, found.remedy, found.fatal));
 }
 
-async fn examine_agents(report: &mut Report, LoadBalancers { agents, tls, .. }: &LoadBalancers) {
+async fn examine_agents(report: &mut Report, agents: &LoadBalancers) {
     report.about("The agents");
-    report.judge_certificate(read_pem(&tls.cert).unwrap_or_default().as_bytes(), Timestamp::now());
-    let credentials = Credentials { cert: tls.cert.clone(), key: tls.key.clone(), ca: tls.ca.clone() };
-    let answers =
-        Group::new(agents.clone(), credentials).each(async |mut agent| agent.status(Empty {}).await).await;
+    report.judge_certificate(agents.tls.certificate().unwrap_or_default().as_bytes(), Timestamp::now());
+    let answers = agents.group().each(async |mut agent| agent.status(Empty {}).await).await;
     report.judge_agents(answers, |status: AgentStatus| AgentFacts {
         serves: status.is_active(),
         has_room: status.has_room(),

@@ -5,7 +5,6 @@ mod hosts;
 use std::{sync::Arc, time::Duration};
 
 use pontoon_manager::{CallMetrics, certificate_validity};
-use pontoon_proto::input::read_pem;
 use pontoon_proxmox::CallReport;
 use prometheus_client::{
     metrics::{family::Family, gauge::Gauge},
@@ -53,8 +52,8 @@ pub fn track_certificate(
     );
     async move {
         loop {
-            let file = config.borrow().load_balancers.as_ref().map(|agents| agents.tls.cert.clone());
-            match file.and_then(|file| certificate_validity(read_pem(&file).ok()?.as_bytes())) {
+            let pem = config.borrow().load_balancers.as_ref().and_then(|agents| agents.tls.certificate());
+            match pem.and_then(|pem| certificate_validity(pem.as_bytes())) {
                 Some(valid) => _ = expiry.get_or_create(&[("certificate", "ccm")]).set(valid.end.as_second()),
                 None => expiry.clear(),
             }
