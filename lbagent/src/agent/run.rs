@@ -1,9 +1,9 @@
 //! `lbagent run`: start-up and shutdown.
 
 mod fallback;
+mod log;
 mod restart;
 
-use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +12,6 @@ use anyhow::{Context, Result, bail};
 use sd_notify::NotifyState;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tracing_subscriber::EnvFilter;
 
 use self::fallback::Choice;
 use self::restart::Restart;
@@ -31,24 +30,8 @@ pub struct Args {
     /// The agent's settings
     #[arg(long, value_name = "FILE", default_value = config::DEFAULT_PATH)]
     config: PathBuf,
-    /// error, warn, info, debug, or a filter such as info,lbagent::health=debug
-    #[arg(long, value_name = "LEVEL", env = "LBAGENT_LOG", default_value = "info")]
-    log: String,
-    /// How log lines are written
-    #[arg(
-        long,
-        value_name = "FORMAT",
-        env = "LBAGENT_LOG_FORMAT",
-        default_value = "text",
-        ignore_case = true
-    )]
-    log_format: LogFormat,
-}
-
-#[derive(Debug, Clone, Copy, clap::ValueEnum)]
-enum LogFormat {
-    Text,
-    Json,
+    #[command(flatten)]
+    log: log::Args,
 }
 
 /// Why the agent stops serving.
@@ -59,13 +42,7 @@ enum End {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let filter = EnvFilter::try_new(&args.log).context("--log is not a level such as info or debug")?;
-    let colour = std::io::stderr().is_terminal();
-    let logger = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
-    match args.log_format {
-        LogFormat::Text => logger.with_ansi(colour).init(),
-        LogFormat::Json => logger.json().flatten_event(true).init(),
-    }
+    args.log.start();
     heap::use_one_arena();
     let (restart, failed) = Restart::prepare()?;
     let choice = Choice::make(ConfigFile::new(&args.config), failed)?;

@@ -60,6 +60,7 @@ impl Container {
 
         let group = self.add_peer().await?;
         self.under_traffic(vip, &crowd, self.upgrade(&group)).await?;
+        self.under_traffic(vip, &crowd, self.reload()).await?;
         assert_ne!(self.expose(&services, "after-the-upgrade").await, vip);
         assert_eq!(services.addresses("web").await, [vip]);
         self.upgrade_with_a_broken_config().await?;
@@ -175,13 +176,13 @@ impl Container {
     }
 
     async fn reboot_with_nothing_to_ask(&self, vip: IpAddr) -> Result<()> {
-        self.step("reboot");
+        self.step("reboot, without a config");
         self.lab.ccm().stop().await?;
         let elsewhere = ["router", "pve", "control"];
         for host in elsewhere {
             self.lab.cut(host).await?;
         }
-        self.sh(": >/run/before").await?;
+        self.sh("mv /etc/lbmanager/lbmanager.yaml /root; : >/run/before").await?;
         // The reboot may kill the command before it can report.
         self.agent.command("systemctl").arg("reboot").output().await?;
         wait_for("a new boot", async || self.sh("test -d /run/systemd/system -a ! -e /run/before").await)
@@ -189,6 +190,8 @@ impl Container {
         self.booted().await?;
         self.serves(vip).await;
         assert_eq!(self.property("NRestarts").await?, "0", "it did not start at the first try");
+        let status = self.sh("lbctl status -o json || true; mv /root/lbmanager.yaml /etc/lbmanager").await?;
+        ensure!(status.contains("the last good config serves"), "{status}");
         for host in elsewhere {
             self.lab.heal(host).await?;
         }
@@ -285,6 +288,20 @@ impl Container {
         );
 
         assert_eq!(group.settle().await?.name(), self.agent.name());
+        ensure!(!self.lab.agent(2).log().contains(TOOK_OVER), "the peer took over");
+        Ok(())
+    }
+
+    async fn reload(&self) -> Result<()> {
+        self.step("reload");
+        let before = self.property("MainPID,NRestarts,ActiveState").await?;
+        self.sh("cd /etc/lbmanager; echo 'metrics: {listen: \"0.0.0.0:9100\"}' >>lbmanager.yaml; systemctl reload lbagent")
+            .await?;
+        self.lab.client().connect((self.agent.endpoint().ip(), 9100)).await?;
+        self.sh("cd /etc/lbmanager; echo 'dbDri: /tmp' >>lbmanager.yaml
+                 if systemctl reload lbagent; then exit 1; fi; cp lbmanager.yaml.last-good lbmanager.yaml")
+            .await?;
+        assert_eq!(self.property("MainPID,NRestarts,ActiveState").await?, before);
         ensure!(!self.lab.agent(2).log().contains(TOOK_OVER), "the peer took over");
         Ok(())
     }

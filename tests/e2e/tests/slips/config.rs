@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use pontoon_e2e::failover::{Crowd, Group, NODES};
 use pontoon_e2e::wait_for;
-use pontoon_lab::{Lab, Options, plan};
+use pontoon_lab::{Lab, Options, binary, plan};
 use serde_json::json;
 
 use crate::support::{answers, lbagent, serve};
@@ -91,5 +91,19 @@ async fn a_reload_applies_a_good_file_and_refuses_a_bad_one_with_no_failover_and
     answers(&lab, plan::EGRESS.v4()).await;
     crowd.intact().await?;
     assert_eq!((group.settle().await?.name(), takeovers()), (active.name(), before));
+    Ok(())
+}
+
+#[test]
+fn a_typo_in_the_logs_settings_does_not_end_the_start() -> Result<()> {
+    for (level, words) in
+        [("inof", "neither text nor json"), ("", "neither text nor json"), ("a=b=c", "logging at info")]
+    {
+        let mut run = std::process::Command::new(binary("lbagent"));
+        run.args(["run", "--config=/nonexistent/lbmanager.yaml"]);
+        let output = run.env("LBAGENT_LOG", level).env("LBAGENT_LOG_FORMAT", "jsno").output()?;
+        let log = String::from_utf8(output.stderr)?;
+        ensure!(log.contains(words) && log.contains("lbmanager.yaml: cannot be read"), "{log}");
+    }
     Ok(())
 }
