@@ -1,7 +1,6 @@
 //! The load-balancer agents, as an administrator sees them.
 
 mod release;
-#[allow(dead_code)]
 mod renewal;
 mod streams;
 
@@ -14,7 +13,6 @@ use pontoon_proto::client::{self, Connection, Group, Pems};
 use pontoon_proto::v1;
 use tonic::Code;
 
-#[allow(unused_imports)]
 pub use self::renewal::Renewals;
 pub use self::streams::Streams;
 use crate::cluster::Hindrance;

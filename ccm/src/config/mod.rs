@@ -125,7 +125,6 @@ impl TlsFiles {
     }
 
     /// The PEM text of the certificate that the agents are shown.
-    #[allow(dead_code)]
     pub fn certificate(&self) -> Option<String> {
         self.original().and_then(|original| self.renewed.pem(&original)).or_else(|| read_pem(&self.cert).ok())
     }

@@ -8,6 +8,7 @@ mod agents;
 mod delivery;
 mod identity;
 mod program;
+mod renewal;
 #[path = "../capi/server.rs"]
 mod server;
 mod serving;
