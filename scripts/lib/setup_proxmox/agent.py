@@ -10,7 +10,7 @@ from . import configs, package
 from .containers import Container
 from .package import Package
 from .proxmox import is_newer
-from .report import CommandFailed, Refusal, wait_until
+from .report import CommandFailed, Refusal, wait_until, warn
 from .site import Site, Step, Steps
 
 CONFIG = "/etc/lbmanager/lbmanager.yaml"
@@ -110,7 +110,7 @@ def install(site: Site, containers: list[Container], deb: Package) -> Steps:
     clients = {"ccm": ["--owner", site.settings.name], "capi": ["--admin"]}
     due = [client for client in clients if not is_good(site, client, ca)]
     if changed or due:
-        yield Step("wait until `lbctl status` finds the agents ready", partial(wait_for_health, first))
+        yield Step("wait until `lbctl status` finds the agents ready", partial(wait_for_health, site, first))
     for client in due:
         name = f"{site.settings.name}-{client}"
         yield Step(
@@ -210,27 +210,28 @@ def initialise(container: Container, address: str, peer: Container | None) -> No
         container.shell("`lbagent init`", 'lbagent init --host "$1"', address)
 
 
-def wait_for_health(container: Container) -> None:
-    """`lbctl status` also fails for what is no fault of the installation, such as a Service without a pod."""
-    problems = []
+def wait_for_health(site: Site, container: Container) -> None:
+    """A new installation must have no problem. One in use can have some that are not its own, such as a Service
+    without a pod, and they must not hold up an upgrade."""
+    in_use = bool(site.record.certificates)
+    problems: list[str] = []
 
     def is_ready() -> bool:
         try:
             status = json.loads(container.shell("`lbctl status`", STATUS))
         except CommandFailed as failure:
-            problems.append(str(failure))
+            problems[:] = [str(failure)]
             return False
-        problems.append(
-            "\n  ".join(["the agents are not ready:", *(it["message"] for it in status["problems"])])
-        )
-        roles = sorted(it["role"] for it in status["agents"] if it.get("caughtUp") is not False)
-        return len(roles) == len(status["agents"]) and roles in (
-            ["alone"],
-            ["active", *["standby"] * (len(roles) - 1)],
-        )
+        problems[:] = [it["message"] for it in status["problems"]]
+        roles = sorted("behind" if it.get("caughtUp") is False else it["role"] for it in status["agents"])
+        serving = roles in (["alone"], ["active", *["standby"] * (len(roles) - 1)])
+        return serving and (in_use or not problems)
 
     if not wait_until(is_ready, HEALTHY_SECONDS):
-        raise Refusal(f"{problems[-1]}\nSee `pct exec {container.vmid} -- journalctl -u lbagent` there")
+        see = f"See `pct exec {container.vmid} -- journalctl -u lbagent` there"
+        raise Refusal("\n".join(["the agents are not ready:", *problems, see]))
+    for problem in problems:
+        warn(f"`lbctl status` reports: {problem}")
 
 
 def is_good(site: Site, client: str, ca: str) -> bool:

@@ -74,7 +74,10 @@ fn privileges_memory_and_the_zone_follow_the_cluster_even_while_a_service_is_dar
     pve.state().hosts.get_mut("pve2").unwrap().conntrack_max = 1 << 21;
     pve.copy_dist("pve1", &dist("99.0.0"));
 
-    assert_has(&pve.setup(""), &["take VM.Monitor away from the role Pontoon-k8s-CCM"]);
+    assert_has(
+        &pve.setup(""),
+        &["take VM.Monitor away from the role Pontoon-k8s-CCM", "reports: web has no backend"],
+    );
     assert_the_lab_has_the_same_ccm_token(&pve, Version::V8);
     let state = pve.state().clone();
     assert!(state.guests.values().all(|guest| guest.config["memory"] == "1536"));
