@@ -55,6 +55,27 @@ groups:
         annotations:
           summary: The agent {{ $labels.instance }} could not store or serve a change.
           description: Its disk may be full. `journalctl -u lbagent` has the error.
+      - alert: PontoonAgentFault
+        expr: pontoon_agent_fault{kind=~"config|store|kernel"} == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The agent {{ $labels.instance }} has a fault in its {{ $labels.kind }}.
+          description: Changes do not take effect there. Run `lbctl status` for the cause and the remedy.
+      - alert: PontoonConnectionTableNearlyFull
+        expr: pontoon_conntrack_entries / pontoon_conntrack_entries_limit >= 0.8
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The connection table of {{ $labels.instance }} is {{ $value | humanizePercentage }} full.
+          description: New connections fail when it is full. Raise net.netfilter.nf_conntrack_max on the Proxmox host.
+      - alert: PontoonSnatPortsNearlyExhausted
+        expr: pontoon_snat_ports_used / pontoon_snat_ports >= 0.8
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the SNAT ports of {{ $labels.instance }} go to one destination."
+          description: New connections to it fail when none is left. `lbctl status` says how to find it.
       - alert: PontoonPoolNearlyFull
         # A pool of a few addresses is meant to be full.
         expr: max without (instance) (pontoon_pool_addresses_used / (pontoon_pool_addresses >= 10)) >= 0.9
@@ -73,6 +94,13 @@ groups:
 
   - name: pontoon-load-balancers
     rules:
+      - alert: PontoonLoadBalancersNotServing
+        expr: pontoon_agent_balancers_not_serving > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} load balancers do not carry traffic as written on {{ $labels.instance }}."
+          description: "`lbctl status` names each one, with the cause."
       - alert: PontoonNoBackends
         expr: max without (instance) (pontoon_listener_backends_serving) == 0
         for: 5m

@@ -106,7 +106,7 @@ impl FromStr for AddressRange {
             Invalid(format!("{} is not a range: write 192.0.2.10-192.0.2.19 or 192.0.2.16/28", quoted(text)))
         };
         if text.contains('/') {
-            let network: IpNet = text.trim().parse().map_err(|_| invalid())?;
+            let network = unambiguous(text.trim().parse().map_err(|_| invalid())?)?;
             return Self::new(network.network(), network.broadcast());
         }
         let (first, last) = text.split_once('-').unwrap_or((text, text));
@@ -123,6 +123,24 @@ impl fmt::Display for AddressRange {
             write!(formatter, "{}-{}", self.first, self.last)
         }
     }
+}
+
+/// A CIDR, or a single address.
+pub fn parse_network(text: &str) -> Result<IpNet, Invalid> {
+    let network = text.trim().parse().or_else(|_| text.trim().parse::<IpAddr>().map(IpNet::from));
+    unambiguous(network.map_err(|_| {
+        Invalid(format!("{} is not a network: write 192.0.2.0/24, or one address", quoted(text)))
+    })?)
+}
+
+/// An address with a prefix may mean that one host as well as its whole network.
+fn unambiguous(network: IpNet) -> Result<IpNet, Invalid> {
+    let (address, whole) = (network.addr(), network.trunc());
+    require!(
+        network == whole,
+        "{network} is ambiguous: write {address} for that one address, or {whole} for the whole network"
+    );
+    Ok(network)
 }
 
 /// The kernel knows no zone, as in `[2001:db8::1%2]:80`, so it must not make two targets of one.
@@ -146,6 +164,17 @@ mod tests {
         for wrong in ["192.0.2.9-192.0.2.1", "192.0.2.1-2001:db8::1", "192.0.2.1-9", "192.0.2.0/33"] {
             assert!(wrong.parse::<AddressRange>().is_err(), "{wrong}");
         }
+    }
+
+    #[test]
+    fn an_address_with_a_prefix_is_refused_with_both_readings() {
+        for error in
+            ["192.0.2.5/24".parse::<AddressRange>().unwrap_err(), parse_network("192.0.2.5/24").unwrap_err()]
+        {
+            assert!(error.0.contains("192.0.2.5 for") && error.0.contains("192.0.2.0/24 for"), "{error}");
+        }
+        assert!("2001:db8::5/64".parse::<AddressRange>().is_err());
+        assert_eq!(parse_network(" 192.0.2.5 "), Ok("192.0.2.5/32".parse().unwrap()));
     }
 
     #[test]

@@ -1,10 +1,13 @@
 //! What owners ask of agents, and what they are answered.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::IpAddr;
+use std::str::FromStr;
 
+pub use crate::v1::Setting;
 pub use crate::v1::refusal::Reason;
-use crate::{Family, Name, Spec};
+use crate::{Family, Invalid, Name, Spec, quoted};
 
 /// One load balancer in an owner's set.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -16,17 +19,56 @@ pub struct Entry {
     pub spec: Option<Spec>,
     /// The addresses that users have been told, as in a Service's status.
     pub published: Vec<IpAddr>,
+    /// The grants of those addresses, where the owner has stored them.
+    pub grants: Vec<Grant>,
+    /// Settings whose written value is bad. Their last good value stays, and the spec's counts only without one.
+    pub keep: Vec<Setting>,
+}
+
+impl Entry {
+    pub fn new(name: Name, uid: String, spec: Option<Spec>, published: Vec<IpAddr>) -> Self {
+        Self { name, uid, spec, published, grants: Vec::new(), keep: Vec::new() }
+    }
+}
+
+/// All that an owner has.
+#[derive(Debug, Clone, Default)]
+pub struct CompleteSet {
+    /// The UID of `kube-system`, if the owner is a CCM.
+    pub cluster: Option<String>,
+    pub entries: Vec<Entry>,
+    pub nodes: Vec<Node>,
+    pub occupied: Occupied,
+}
+
+/// Addresses that a cluster uses for something other than its load balancers.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Occupied {
+    pub by_nodes: BTreeSet<IpAddr>,
+    /// In the status of Services that another controller serves, or none.
+    pub by_services: BTreeSet<IpAddr>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Node {
     pub name: Name,
+    /// Empty if it is not known.
+    pub uid: String,
     /// The first of each family gets the traffic.
     pub addresses: Vec<IpAddr>,
 }
 
+impl Node {
+    /// Nodes that were stored without a UID go by their name and addresses.
+    pub fn is_same(&self, other: &Self) -> bool {
+        let unknown = self.uid.is_empty() || other.uid.is_empty();
+        self.name == other.name
+            && if unknown { self.addresses == other.addresses } else { self.uid == other.uid }
+    }
+}
+
 /// The right of one entry to one address.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Grant {
     pub address: IpAddr,
     /// Rises each time that a free address is given out. Entries that share an address have the same serial.
@@ -42,6 +84,33 @@ impl Grant {
     /// Whether the agent serves a published address that its home has not confirmed.
     pub fn is_provisional(&self) -> bool {
         self.serial == 0
+    }
+}
+
+/// The form in which a Service's status keeps it.
+impl fmt::Display for Grant {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} with serial {} and proof ", self.address, self.serial)?;
+        self.proof.iter().try_for_each(|byte| write!(formatter, "{byte:02x}"))
+    }
+}
+
+impl FromStr for Grant {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let read = || {
+            let (address, rest) = text.split_once(" with serial ")?;
+            let (serial, proof) = rest.split_once(" and proof ")?;
+            let bytes =
+                (0..proof.len()).step_by(2).map(|at| u8::from_str_radix(proof.get(at..at + 2)?, 16).ok());
+            Some(Self {
+                address: address.parse().ok()?,
+                serial: serial.parse().ok()?,
+                proof: bytes.collect::<Option<_>>()?,
+            })
+        };
+        read().ok_or_else(|| Invalid(format!("{} is not a grant", quoted(text))))
     }
 }
 
@@ -94,6 +163,14 @@ impl Reason {
             Self::Invalid => "Invalid",
             Self::AwaitsTransfer => "AwaitingTransfer",
             Self::NotServing => "NotServing",
+            Self::AddressConflict => "AddressConflict",
+            Self::CheckingBackends => "CheckingBackends",
+            Self::NoBackends => "NoBackends",
         }
+    }
+
+    /// Whether the load balancer is in place, and only its backends are lacking.
+    pub fn is_about_backends(self) -> bool {
+        matches!(self, Self::CheckingBackends | Self::NoBackends)
     }
 }

@@ -13,8 +13,8 @@ mod spec;
 mod status;
 mod wire;
 
-pub use address::{AddressRange, Family};
-pub use entry::{Entry, Grant, Node, Outcome, Reason, Refusal};
+pub use address::{AddressRange, Family, parse_network};
+pub use entry::{CompleteSet, Entry, Grant, Node, Occupied, Outcome, Reason, Refusal, Setting};
 pub use name::{Name, OwnerId, OwnerPattern};
 pub use spec::{Backends, Check, HttpCheck, Listener, Protocol, Scheduler, Spec, Target, Wish, is_backend};
 pub use wire::parse_all;

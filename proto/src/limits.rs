@@ -3,6 +3,7 @@
 pub const MESSAGE_BYTES: usize = 32 << 20;
 pub const ENTRIES_PER_OWNER: usize = 50_000;
 pub const OWNERS: usize = 4_096;
+pub const CLUSTERS_PER_CERTIFICATE: usize = 64;
 pub const NODES_PER_OWNER: usize = 10_000;
 pub const ADDRESSES_PER_NODE: usize = 16;
 pub const LISTENERS_PER_ENTRY: usize = 2_048;

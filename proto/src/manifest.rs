@@ -30,7 +30,7 @@ pub fn read_entry(value: &Value) -> Option<Spec> {
     let listeners = map.get("ports").list().iter().filter_map(read_listener).collect();
     let scheduler = map.get("scheduler").parse().unwrap_or_default();
     let affinity = whole_seconds(&map.get("affinity")).filter(|time| !time.is_zero());
-    let source_ranges = map.get("sourceRanges").parse_list();
+    let source_ranges = map.restriction("sourceRanges").networks();
     let drain_timeout = whole_seconds(&map.get("drainTimeout")).unwrap_or(Spec::DEFAULT_DRAIN_TIMEOUT);
     let plain = Spec::new(map.get("name").required().parse()?);
     let spec = Spec {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use crate::{Family, Invalid, Name, OwnerPattern, limits, quoted, require};
+use crate::{Family, Invalid, Name, OwnerPattern, Setting, limits, quoted, require};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Spec {
@@ -161,6 +161,21 @@ impl Spec {
             affinity: None,
             source_ranges: Vec::new(),
             drain_timeout: Self::DEFAULT_DRAIN_TIMEOUT,
+        }
+    }
+
+    /// Takes these settings from an earlier version.
+    pub fn keep(&mut self, settings: &[Setting], earlier: &Self) {
+        for setting in settings {
+            match setting {
+                Setting::Unspecified => {}
+                Setting::Pool => self.pool.clone_from(&earlier.pool),
+                Setting::SharingKey => self.sharing_key.clone_from(&earlier.sharing_key),
+                Setting::Listeners => self.listeners.clone_from(&earlier.listeners),
+                Setting::Scheduler => self.scheduler = earlier.scheduler,
+                Setting::SourceRanges => self.source_ranges.clone_from(&earlier.source_ranges),
+                Setting::DrainTimeout => self.drain_timeout = earlier.drain_timeout,
+            }
         }
     }
 

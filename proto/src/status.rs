@@ -8,6 +8,11 @@ impl AgentStatus {
         matches!(self.role(), Role::Active | Role::Alone)
     }
 
+    /// Writers of single entries all go to the agent for which this is least.
+    pub fn write_order(&self) -> (bool, bool, &str) {
+        (self.stuck, !self.is_active(), &self.name)
+    }
+
     /// Whether an address is free for a load balancer that names no pool.
     pub fn has_room(&self) -> bool {
         self.pools.iter().any(|pool| pool.auto && pool.used < pool.size)

@@ -9,8 +9,8 @@ use crate::address::without_zone;
 use crate::spec::{at_most, is_backend};
 use crate::v1::check::Kind;
 use crate::{
-    Backends, Check, Family, Grant, HttpCheck, Invalid, Listener, Node, Outcome, Protocol, Refusal, Spec,
-    Target, Wish, limits, quoted, require, v1,
+    Backends, Check, Family, Grant, HttpCheck, Invalid, Listener, Node, Occupied, Outcome, Protocol, Refusal,
+    Spec, Target, Wish, limits, quoted, require, v1,
 };
 
 /// Converts a list of messages.
@@ -241,7 +241,7 @@ impl TryFrom<v1::Check> for Check {
 
 impl From<&Node> for v1::Node {
     fn from(node: &Node) -> Self {
-        Self { name: node.name.to_string(), addresses: texts(&node.addresses) }
+        Self { name: node.name.to_string(), addresses: texts(&node.addresses), uid: node.uid.clone() }
     }
 }
 
@@ -254,7 +254,8 @@ impl TryFrom<v1::Node> for Node {
         // A kubelet may report anything, and one odd Node must not hold up its cluster's whole set.
         addresses.retain(|address| is_backend(*address));
         addresses.truncate(limits::ADDRESSES_PER_NODE);
-        Ok(Self { name: node.name.parse()?, addresses })
+        require!(node.uid.len() <= limits::NAME_BYTES, "the UID of a node is too long");
+        Ok(Self { name: node.name.parse()?, uid: node.uid, addresses })
     }
 }
 
@@ -288,16 +289,47 @@ impl TryFrom<v1::Grant> for Grant {
     }
 }
 
-impl From<Outcome> for v1::Outcome {
-    fn from(outcome: Outcome) -> Self {
-        let refusal = |refusal: Refusal| v1::Refusal {
+impl From<&Occupied> for v1::Occupied {
+    fn from(occupied: &Occupied) -> Self {
+        let [by_nodes, by_services] = [&occupied.by_nodes, &occupied.by_services]
+            .map(|all| all.iter().map(ToString::to_string).collect());
+        Self { by_nodes, by_services }
+    }
+}
+
+impl TryFrom<v1::Occupied> for Occupied {
+    type Error = Invalid;
+
+    fn try_from(occupied: v1::Occupied) -> Result<Self, Invalid> {
+        let read =
+            |all: &[String]| all.iter().map(|text| parse(text, "an IP address")).collect::<Result<_, _>>();
+        let most = limits::NODES_PER_OWNER * limits::ADDRESSES_PER_NODE;
+        at_most(occupied.by_nodes.len().max(occupied.by_services.len()), most, "addresses in use")?;
+        Ok(Self { by_nodes: read(&occupied.by_nodes)?, by_services: read(&occupied.by_services)? })
+    }
+}
+
+impl From<Refusal> for v1::Refusal {
+    fn from(refusal: Refusal) -> Self {
+        Self {
             family: refusal.family.map_or(v1::Family::Unspecified, Into::into).into(),
             reason: refusal.reason.into(),
             message: refusal.message,
-        };
+        }
+    }
+}
+
+impl From<v1::Refusal> for Refusal {
+    fn from(refusal: v1::Refusal) -> Self {
+        Self { family: family(refusal.family()), reason: refusal.reason(), message: refusal.message }
+    }
+}
+
+impl From<Outcome> for v1::Outcome {
+    fn from(outcome: Outcome) -> Self {
         Self {
             grants: outcome.grants.iter().map(Into::into).collect(),
-            refusals: outcome.refusals.into_iter().map(refusal).collect(),
+            refusals: outcome.refusals.into_iter().map(Into::into).collect(),
         }
     }
 }
@@ -306,14 +338,9 @@ impl TryFrom<v1::Outcome> for Outcome {
     type Error = Invalid;
 
     fn try_from(outcome: v1::Outcome) -> Result<Self, Invalid> {
-        let refusal = |refusal: v1::Refusal| Refusal {
-            family: family(refusal.family()),
-            reason: refusal.reason(),
-            message: refusal.message,
-        };
         Ok(Self {
             grants: parse_all(outcome.grants)?,
-            refusals: outcome.refusals.into_iter().map(refusal).collect(),
+            refusals: outcome.refusals.into_iter().map(Into::into).collect(),
         })
     }
 }

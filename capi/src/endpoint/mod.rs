@@ -66,7 +66,7 @@ async fn send(
     let entry = plan::entry(front, wanted, cluster, record).map_err(invalid)?;
     let terms = (access, record.api_owner().parse().map_err(invalid)?);
     let report = context.streams.serve(context, (object, cluster), terms, entry).await;
-    plan::granted(&report.map_err(|cause| Hindrance::trouble(UNREACHABLE, cause.0))?, record)
+    plan::granted(&report.map_err(|error| Hindrance::trouble(UNREACHABLE, error.cause))?, record)
 }
 
 async fn control_plane(context: &Context, cluster: &Cluster) -> kube::Result<Vec<Machine>> {

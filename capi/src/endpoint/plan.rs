@@ -145,7 +145,7 @@ pub fn entry(
         ..Spec::new(record.cluster.parse()?)
     };
     let published = Vec::from_iter(record.address);
-    Ok(Entry { name: spec.name.clone(), uid: record.id.clone(), spec: Some(spec), published })
+    Ok(Entry::new(spec.name.clone(), record.id.clone(), Some(spec), published))
 }
 
 /// The address that the agents serve.
@@ -154,7 +154,9 @@ pub fn granted(report: &Report, record: &Record) -> Result<IpAddr, Hindrance> {
     // The others serve a published address while the agent that granted it is away.
     let is_kept = address.is_some() && address == record.address;
     let is_harmless = |reason| is_kept && matches!(reason, Reason::NotHome | Reason::Recovering);
-    match report.refusals.iter().find(|refusal| !is_harmless(refusal.reason)) {
+    // The endpoint comes before the first machine, so it has no backend yet.
+    let problem = report.problem.iter().filter(|problem| !problem.reason.is_about_backends());
+    match report.refusals.iter().chain(problem).find(|refusal| !is_harmless(refusal.reason)) {
         Some(refusal) => Err(Hindrance::trouble(refusal.reason.camel_case(), &refusal.message)),
         None => address.ok_or_else(|| Hindrance::trouble("AgentError", "the agents have given no address")),
     }

@@ -157,8 +157,11 @@ fn a_refusal_counts_unless_it_only_says_that_the_kept_addresss_agent_is_away() {
     let verdict = |reason: Option<Reason>, recorded| {
         let refusals =
             Vec::from_iter(reason.map(|reason| Refusal { family: None, reason, message: String::new() }));
-        granted(&Report { addresses: vec![ip("192.0.2.10")], refusals }, &record(recorded, &[]))
-            .map_err(|it| it.reason)
+        granted(
+            &Report { addresses: vec![ip("192.0.2.10")], refusals, ..Report::default() },
+            &record(recorded, &[]),
+        )
+        .map_err(|it| it.reason)
     };
     assert_eq!(verdict(None, None), Ok(ip("192.0.2.10")));
     assert_eq!(verdict(Some(Reason::NotHome), Some("192.0.2.10")), Ok(ip("192.0.2.10")));

@@ -1,6 +1,9 @@
 //! Which Nodes get traffic, and at which addresses.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use k8s_openapi::api::core::v1::Node;
 use pontoon_proto::{Family, Name, is_backend};
@@ -10,9 +13,27 @@ use super::watch::Change;
 pub(super) const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 
+/// The little that is kept of a Node.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(super) struct ObservedNode {
+    uid: String,
+    /// `None` if it gets no traffic.
+    backend: Option<Vec<IpAddr>>,
+    addresses: Vec<IpAddr>,
+}
+
+pub(super) fn observe(node: &Node) -> Option<ObservedNode> {
+    let reported = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
+    Some(ObservedNode {
+        uid: node.metadata.uid.clone()?,
+        backend: eligible(node),
+        addresses: reported.filter_map(|address| address.address.parse().ok()).collect(),
+    })
+}
+
 /// The addresses of a Node that should get traffic, one of each family. Readiness and cordoning do not
 /// count: the agents' health checks know sooner and better.
-pub(super) fn eligible(node: &Node) -> Option<Vec<IpAddr>> {
+fn eligible(node: &Node) -> Option<Vec<IpAddr>> {
     let label = node.metadata.labels.as_ref().and_then(|labels| labels.get(EXCLUDE_LABEL));
     let excluded = label.is_some_and(|value| !["false", "False", "FALSE", "f", "F", "0"].contains(&&**value));
     let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
@@ -33,35 +54,47 @@ pub(super) fn eligible(node: &Node) -> Option<Vec<IpAddr>> {
     (!addresses.is_empty()).then_some(addresses)
 }
 
-/// The eligible Nodes.
+/// All Nodes.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(super) struct Backends(BTreeMap<Name, Vec<IpAddr>>);
+pub(super) struct Backends(BTreeMap<Name, ObservedNode>);
 
-impl From<BTreeMap<Name, Vec<IpAddr>>> for Backends {
-    fn from(nodes: BTreeMap<Name, Vec<IpAddr>>) -> Self {
+impl From<BTreeMap<Name, ObservedNode>> for Backends {
+    fn from(nodes: BTreeMap<Name, ObservedNode>) -> Self {
         Self(nodes)
     }
 }
 
 impl Backends {
     /// Returns whether anything is different. Most changes to a Node are of no concern here.
-    pub fn apply(&mut self, change: Change<Vec<IpAddr>>) -> bool {
+    pub fn apply(&mut self, change: Change<ObservedNode>) -> bool {
         match change {
             Change::Listed(all) => std::mem::replace(&mut self.0, all) != self.0,
-            Change::One(name, Some(addresses)) => self.0.insert(name, addresses.clone()) != Some(addresses),
+            Change::One(name, Some(node)) => self.0.insert(name, node.clone()) != Some(node),
             Change::One(name, None) => self.0.remove(&name).is_some(),
         }
     }
 
+    /// The eligible ones.
     pub fn nodes(&self) -> Vec<pontoon_proto::Node> {
-        self.0.clone().into_iter().map(|(name, addresses)| pontoon_proto::Node { name, addresses }).collect()
+        let eligible = |(name, node): (&Name, &ObservedNode)| {
+            Some(pontoon_proto::Node {
+                name: name.clone(),
+                uid: node.uid.clone(),
+                addresses: node.backend.clone()?,
+            })
+        };
+        self.0.iter().filter_map(eligible).collect()
+    }
+
+    /// Every address of every Node.
+    pub fn addresses(&self) -> BTreeSet<IpAddr> {
+        self.0.values().flat_map(|node| &node.addresses).copied().collect()
     }
 
     /// The families that at least one Node can serve.
     pub fn families(&self) -> Vec<Family> {
-        let served =
-            |family: &Family| self.0.values().flatten().any(|address| Family::of(*address) == *family);
-        [Family::V4, Family::V6].into_iter().filter(served).collect()
+        let addresses = self.0.values().flat_map(|node| node.backend.iter().flatten());
+        Vec::from_iter(BTreeSet::from_iter(addresses.map(|address| Family::of(*address))))
     }
 }
 
@@ -123,7 +156,8 @@ mod tests {
 
     #[test]
     fn only_a_real_difference_counts_as_a_change() {
-        let one = |address: &str| Change::One("a".parse().unwrap(), address.parse().ok().map(|ip| vec![ip]));
+        let node = |ip| ObservedNode { backend: Some(vec![ip]), ..ObservedNode::default() };
+        let one = |address: &str| Change::One("a".parse().unwrap(), address.parse().ok().map(node));
         let mut backends = Backends::default();
         let changed =
             ["", "192.0.2.1", "192.0.2.1", "192.0.2.2", ""].map(|address| backends.apply(one(address)));

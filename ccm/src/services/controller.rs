@@ -3,24 +3,23 @@
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
     mem::take,
-    net::IpAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::Context;
 use futures::StreamExt;
-use pontoon_proto::{Family, Name, client::Unreachable};
+use pontoon_proto::{Name, Node, client::Unreachable};
 use tokio::{sync::mpsc::UnboundedReceiver, task::JoinSet};
 use tokio_util::time::{DelayQueue, delay_queue};
 use tracing::warn;
 
 use super::{
     Metrics,
-    backends::Backends,
+    backends::{Backends, ObservedNode},
     observed::{Intent, Observed},
     plan,
-    reconcile::{Memory, Outcome, Reconciler},
+    reconcile::{Memory, NodeFacts, Outcome, Reconciler},
     rivals::{Contenders, are_rivals},
     watch::{Change, Changes},
 };
@@ -43,7 +42,10 @@ pub(super) struct Controller {
     timers: DelayQueue<Name>,
     running: JoinSet<(Name, Memory, Outcome)>,
     backends: Backends,
-    families: Arc<[Family]>,
+    node_facts: Arc<NodeFacts>,
+    /// Whether the addresses of Nodes or of other controllers' Services have changed.
+    occupied_unsent: bool,
+    sent_nodes: Vec<Node>,
     /// Holds one task at most, so that an older set of Nodes cannot overtake a newer.
     sending_nodes: JoinSet<Result<(), Unreachable>>,
     nodes_unsent: bool,
@@ -80,7 +82,9 @@ impl Controller {
             queue: VecDeque::new(),
             timers: DelayQueue::new(),
             running: JoinSet::new(),
-            families: backends.families().into(),
+            node_facts: NodeFacts::of(&backends).into(),
+            occupied_unsent: false,
+            sent_nodes: backends.nodes(),
             backends,
             sending_nodes: JoinSet::new(),
             nodes_unsent: false,
@@ -100,10 +104,11 @@ impl Controller {
     pub async fn run(
         mut self,
         mut services: Changes<Observed>,
-        mut nodes: Changes<Vec<IpAddr>>,
+        mut nodes: Changes<ObservedNode>,
         mut answers: UnboundedReceiver<Name>,
     ) -> anyhow::Result<()> {
         loop {
+            self.send_occupied();
             self.start_reconciles();
             self.send_nodes();
             tokio::select! {
@@ -158,6 +163,9 @@ impl Controller {
                 self.metrics.add_service(counted.is_ready(), change);
             }
         }
+        let foreign =
+            |service: Option<&Observed>| service.map(Observed::foreign_addresses).unwrap_or_default();
+        self.occupied_unsent |= foreign(tracked.service.as_deref()) != foreign(service.as_ref());
         tracked.service = service.map(Arc::new);
         if let Some(spec) = new_spec(tracked) {
             self.contenders.enter(&name, tracked.arrival, spec);
@@ -188,11 +196,11 @@ impl Controller {
                 continue;
             }
             tracked.running = true;
-            let (reconciler, families) = (self.reconciler.clone(), self.families.clone());
+            let (reconciler, nodes) = (self.reconciler.clone(), self.node_facts.clone());
             let (service, mut memory) = (tracked.service.clone(), take(&mut tracked.memory));
             let (metrics, started) = (self.metrics.clone(), Instant::now());
             self.running.spawn(async move {
-                let outcome = reconciler.reconcile(&name, service.as_ref(), &families, &mut memory).await;
+                let outcome = reconciler.reconcile(&name, service.as_ref(), &nodes, &mut memory).await;
                 metrics.count_reconcile(outcome == Outcome::Failed, started.elapsed());
                 (name, memory, outcome)
             });
@@ -227,23 +235,38 @@ impl Controller {
         }
     }
 
-    fn nodes_changed(&mut self, change: Change<Vec<IpAddr>>) {
+    fn nodes_changed(&mut self, change: Change<ObservedNode>) {
         if !self.backends.apply(change) {
             return;
         }
         self.nodes_unsent = true;
-        let families = self.backends.families();
-        if *families != *self.families {
-            self.families = families.into();
-            Vec::from_iter(self.services.keys().cloned()).iter().for_each(|name| self.schedule(name));
+        let before = std::mem::replace(&mut self.node_facts, NodeFacts::of(&self.backends).into());
+        let taken = &self.node_facts.addresses - &before.addresses;
+        self.occupied_unsent |= self.node_facts.addresses != before.addresses;
+        let is_concerned = |service: &Arc<Observed>| {
+            self.node_facts.families != before.families
+                || (!taken.is_empty() && service.published().iter().any(|address| taken.contains(address)))
+        };
+        let concerned =
+            self.services.iter().filter(|(_, tracked)| tracked.service.as_ref().is_some_and(is_concerned));
+        Vec::from_iter(concerned.map(|(name, _)| name.clone())).iter().for_each(|name| self.schedule(name));
+    }
+
+    /// Before any reconcile, so that an address which a Service takes to another controller is never free.
+    fn send_occupied(&mut self) {
+        if take(&mut self.occupied_unsent) {
+            let services = self.services.values().filter_map(|tracked| tracked.service.as_deref());
+            self.reconciler.owner.set_occupied(plan::occupied(&self.backends, services));
         }
     }
 
     fn send_nodes(&mut self) {
         if self.sending_nodes.is_empty() && take(&mut self.nodes_unsent) {
             let (owner, nodes) = (self.reconciler.owner.clone(), self.backends.nodes());
-            self.metrics.set_nodes(nodes.len());
-            self.sending_nodes.spawn(async move { owner.set_nodes(nodes).await });
+            if std::mem::replace(&mut self.sent_nodes, nodes.clone()) != nodes {
+                self.metrics.set_nodes(nodes.len());
+                self.sending_nodes.spawn(async move { owner.set_nodes(nodes).await });
+            }
         }
     }
 
@@ -259,7 +282,8 @@ impl Controller {
                 subjects.for_each(|subject| recorder.normal(&subject, "UpdatedLoadBalancer", message));
             }
             Err(cause) => {
-                let message = format!("the changed Nodes will be sent when an agent can be reached: {cause}");
+                let message =
+                    format!("the changed Nodes will be sent when the active agent can be reached: {cause}");
                 warn!("{message}");
                 subjects.for_each(|subject| recorder.warning(&subject, "UpdateLoadBalancerFailed", &message));
             }

@@ -14,28 +14,28 @@ const OWNER_URI: &str = "pontoon://owner/";
 const RETRY_PERIOD: Duration = Duration::from_secs(5);
 const READ_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// The owner that a scoped certificate names, or else the UID of `kube-system`. It waits rather than guesses,
-/// since another ID would be another set of load balancers.
-pub(super) async fn owner_id(client: &Client, certificate: &Path) -> OwnerId {
+/// The owner that a scoped certificate names, or else the UID of `kube-system`; and that UID, which tells apart
+/// clusters with one certificate. It waits rather than guesses, since another ID would be another set of load
+/// balancers.
+pub(super) async fn find(client: &Client, certificate: &Path) -> (OwnerId, String) {
     loop {
-        match find(client, certificate).await {
-            Ok(id) => return id,
+        match read(client, certificate).await {
+            Ok(identity) => return identity,
             Err(error) => warn!("Services must wait: {error:#}"),
         }
         sleep(RETRY_PERIOD).await;
     }
 }
 
-async fn find(client: &Client, certificate: &Path) -> anyhow::Result<OwnerId> {
+async fn read(client: &Client, certificate: &Path) -> anyhow::Result<(OwnerId, String)> {
     let unreadable = || format!("cannot read the client certificate {}", certificate.display());
-    if let Some(id) = named_in(&read_pem(certificate).with_context(unreadable)?).with_context(unreadable)? {
-        return Ok(id);
-    }
+    let named = named_in(&read_pem(certificate).with_context(unreadable)?).with_context(unreadable)?;
     let namespaces = Api::<Namespace>::all(client.clone());
     let read = async { anyhow::Ok(timeout(READ_TIMEOUT, namespaces.get("kube-system")).await??) };
     let namespace =
         read.await.context("cannot get the namespace kube-system, whose UID names this cluster")?;
-    Ok(namespace.metadata.uid.unwrap_or_default().parse()?)
+    let uid = namespace.metadata.uid.unwrap_or_default();
+    Ok((named.map_or_else(|| uid.parse(), Ok)?, uid))
 }
 
 fn named_in(pem: &str) -> anyhow::Result<Option<OwnerId>> {

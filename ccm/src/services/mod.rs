@@ -21,7 +21,7 @@ use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Node, Service};
 use kube::{Api, Client};
 use pontoon_manager::{Leadership, NotLeader};
-use pontoon_proto::client::{Credentials, Group, Owner};
+use pontoon_proto::{CompleteSet, client::Owner};
 use tokio::sync::mpsc;
 use tracing::info;
 
@@ -39,26 +39,31 @@ pub struct Context {
 /// Runs until it is dropped. Call it after winning the Lease: agents delete what its first lists lack.
 pub async fn run(context: Context) -> anyhow::Result<()> {
     let Context { client, leadership, metrics, settings } = context;
-    let LoadBalancers { agents, tls, class, default } = settings;
-    let scope = Scope { class, default };
-    let id = identity::owner_id(&client, &tls.cert).await;
+    let group = settings.group();
+    let LoadBalancers { tls, class, default, .. } = settings;
+    let scope = Scope { class, default, lease: leadership.lease_name().into() };
+    let (id, cluster) = identity::find(&client, &tls.cert).await;
 
     let observe = {
         let scope = scope.clone();
         move |service: &Service| scope.observe(service)
     };
     let mut service_changes = watch::changes(Api::<Service>::all(client.clone()), observe).boxed();
-    let mut node_changes = watch::changes(Api::<Node>::all(client.clone()), backends::eligible).boxed();
+    let mut node_changes = watch::changes(Api::<Node>::all(client.clone()), backends::observe).boxed();
     let (services, nodes) =
         tokio::try_join!(watch::first_list(&mut service_changes), watch::first_list(&mut node_changes))?;
     let backends = Backends::from(nodes);
     info!(owner = %id, services = services.len(), "serving load balancers");
 
-    let group = Group::new(agents, Credentials { cert: tls.cert, key: tls.key, ca: tls.ca });
     let (depose, mut deposed) = mpsc::unbounded_channel();
     let fence = move || confirm(leadership.clone(), depose.clone());
-    let entries = services.values().filter_map(plan::initial_entry).collect();
-    let (owner, answers) = Owner::start(group, id, fence, entries, backends.nodes());
+    let set = CompleteSet {
+        cluster: Some(cluster),
+        entries: services.values().filter_map(plan::initial_entry).collect(),
+        nodes: backends.nodes(),
+        occupied: plan::occupied(&backends, services.values()),
+    };
+    let (owner, answers) = Owner::start_with(group, id, fence, set);
 
     let reconciler = Reconciler::new(client, owner, &scope);
     let controller = Controller::new(reconciler, metrics, services, backends);
@@ -84,6 +89,10 @@ async fn confirm(leadership: Leadership, depose: mpsc::UnboundedSender<NotLeader
 mod fixtures {
     use k8s_openapi::api::core::v1::Service;
     use serde_json::{Value, json};
+
+    pub(super) fn scope() -> super::Scope {
+        super::Scope { class: "pontoon/ipvs".into(), default: true, lease: "lease".into() }
+    }
 
     /// A Service as the API server stores it, changed by a JSON merge patch.
     pub fn service(changes: Value) -> Service {

@@ -8,10 +8,10 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::Condition,
 };
 use kube::{ResourceExt, api::ObjectMeta};
-use pontoon_proto::Name;
+use pontoon_proto::{Grant, Name};
 
 use super::{
-    translate::{Problem, Wanted, translate},
+    translate::{Wanted, translate},
     watch::name_of,
 };
 
@@ -19,6 +19,9 @@ use super::{
 pub(super) const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
 /// Written together with the finalizer. It marks a Service as ours when a change of type has erased its class.
 pub(super) const CONDITION: &str = "lb.pontoon/Ready";
+/// Holds the grants of the Service's addresses, by which it proves them its own to an agent that has forgotten.
+pub(super) const GRANTS_CONDITION: &str = "lb.pontoon/AddressAssigned";
+pub(super) const GRANTS_SEPARATOR: &str = "; ";
 const LONGEST_FIELD_MANAGER: usize = 128;
 
 /// The Services that we serve.
@@ -27,6 +30,8 @@ pub(super) struct Scope {
     pub class: String,
     /// Also those without a class.
     pub default: bool,
+    /// Tells this controller from another in the cluster, whatever becomes of its class. Empty without an election.
+    pub lease: String,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -39,38 +44,47 @@ pub(super) struct Observed {
     pub has_finalizer: bool,
     pub ingress: Vec<LoadBalancerIngress>,
     pub condition: Option<Condition>,
+    pub grants: Vec<Grant>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub(super) enum Intent {
-    Serve(Result<Wanted, Problem>),
+    Serve(Box<Wanted>),
     /// It is being deleted, or is no longer a LoadBalancer.
     Retire,
     /// It was ours and is now another controller's, whose addresses must stay in its status.
     Cede,
+    /// Another controller's. Only the addresses in its status concern us.
+    Foreign,
 }
 
 impl Scope {
-    /// Holds the class, so that two of these controllers in one cluster can tell their conditions apart.
+    /// By this, two of these controllers in one cluster tell their conditions apart.
     pub fn field_manager(&self) -> String {
-        format!("pontoon-ccm:{}", self.class).chars().take(LONGEST_FIELD_MANAGER).collect()
+        self.field_managers()[usize::from(self.lease.is_empty())].clone()
     }
 
-    /// `None` for a Service that we must not touch.
+    fn field_managers(&self) -> [String; 2] {
+        [format!("pontoon-ccm/{}", self.lease), format!("pontoon-ccm:{}", self.class)]
+            .map(|name| name.chars().take(LONGEST_FIELD_MANAGER).collect())
+    }
+
+    /// `None` for a Service that does not concern us.
     pub fn observe(&self, service: &Service) -> Option<Observed> {
         let (spec, status) = (service.spec.as_ref()?, service.status.as_ref());
         let name = name_of(&service.metadata)?;
-        let mut conditions = status.iter().flat_map(|status| status.conditions.iter().flatten());
-        let condition = conditions.find(|condition| condition.type_ == CONDITION);
+        let find = |kind| status?.conditions.iter().flatten().find(|condition| condition.type_ == kind);
+        let (condition, grants) = (find(CONDITION), find(GRANTS_CONDITION));
+        let grants = grants.iter().flat_map(|grants| grants.message.split(GRANTS_SEPARATOR));
         let has_finalizer = service.finalizers().iter().any(|finalizer| finalizer == FINALIZER);
         let deleting = service.metadata.deletion_timestamp.is_some();
         let is_balancer = spec.type_.as_deref() == Some("LoadBalancer");
         let in_scope = spec.load_balancer_class.as_ref().map_or(self.default, |class| *class == self.class);
 
         let intent = if is_balancer && !in_scope {
-            (condition.is_some() && self.wrote_condition(service)).then_some(Intent::Cede)?
+            if condition.is_some() && self.wrote_condition(service) { Intent::Cede } else { Intent::Foreign }
         } else if is_balancer && !deleting {
-            Intent::Serve(translate(name.clone(), service, spec))
+            Intent::Serve(translate(name.clone(), service, spec).into())
         } else {
             // An unmarked finalizer may be an earlier provider's, and must not block a deletion for ever.
             (condition.is_some() || (has_finalizer && deleting && in_scope)).then_some(Intent::Retire)?
@@ -86,14 +100,17 @@ impl Scope {
                 .and_then(|status| status.load_balancer.as_ref()?.ingress.clone())
                 .unwrap_or_default(),
             condition: condition.cloned(),
+            grants: grants.filter_map(|grant| grant.parse().ok()).collect(),
         })
     }
 
     fn wrote_condition(&self, service: &Service) -> bool {
-        let (manager, key) = (self.field_manager(), format!(r#"k:{{"type":"{CONDITION}"}}"#));
-        let ours = service.managed_fields().iter().filter(|entry| entry.manager.as_ref() == Some(&manager));
+        let keys = [CONDITION, GRANTS_CONDITION].map(|kind| format!(r#"k:{{"type":"{kind}"}}"#));
+        let managers = self.field_managers();
+        let entries = service.managed_fields().iter();
+        let ours = entries.filter(|entry| entry.manager.as_ref().is_some_and(|it| managers.contains(it)));
         ours.filter_map(|entry| entry.fields_v1.as_ref())
-            .any(|fields| fields.0["f:status"]["f:conditions"].get(&key).is_some())
+            .any(|fields| keys.iter().any(|key| fields.0["f:status"]["f:conditions"].get(key).is_some()))
     }
 }
 
@@ -116,8 +133,8 @@ impl Observed {
 
     pub fn wanted(&self) -> Option<&Wanted> {
         match &self.intent {
-            Intent::Serve(wanted) => wanted.as_ref().ok(),
-            Intent::Retire | Intent::Cede => None,
+            Intent::Serve(wanted) => Some(wanted),
+            Intent::Retire | Intent::Cede | Intent::Foreign => None,
         }
     }
 
@@ -132,6 +149,12 @@ impl Observed {
         addresses
     }
 
+    /// The addresses in its status, if they are not ours to serve.
+    pub fn foreign_addresses(&self) -> Vec<IpAddr> {
+        let ingress = self.ingress.iter().filter(|_| matches!(self.intent, Intent::Cede | Intent::Foreign));
+        ingress.filter_map(|ingress| ingress.ip.as_ref()?.parse().ok()).collect()
+    }
+
     pub fn is_ready(&self) -> bool {
         self.condition.as_ref().is_some_and(|condition| condition.status == "True")
     }
@@ -142,14 +165,15 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::services::fixtures::service;
+    use crate::services::fixtures::{scope, service};
 
     fn intent(default: bool, changes: Value) -> &'static str {
-        let observed = Scope { class: "pontoon/ipvs".into(), default }.observe(&service(changes));
+        let observed = Scope { default, ..scope() }.observe(&service(changes));
         observed.map_or("untouched", |observed| match observed.intent {
             Intent::Serve(_) => "serve",
             Intent::Retire => "retire",
             Intent::Cede => "cede",
+            Intent::Foreign => "untouched",
         })
     }
 
@@ -199,5 +223,7 @@ mod tests {
         };
         assert_eq!(intent(true, written_by("pontoon-ccm:pontoon/ipvs")), "cede");
         assert_eq!(intent(true, written_by("pontoon-ccm:other")), "untouched");
+        assert_eq!(intent(true, written_by("pontoon-ccm/lease")), "cede");
+        assert_eq!(intent(true, written_by("pontoon-ccm/another-lease")), "untouched");
     }
 }

@@ -1,6 +1,8 @@
 //! Carries out the plan for one Service.
 
 use std::{
+    collections::BTreeSet,
+    net::IpAddr,
     sync::{Arc, Mutex, PoisonError},
     time::Duration,
 };
@@ -12,7 +14,7 @@ use kube::{
     api::{Patch, PatchParams, Request},
 };
 use pontoon_manager::{Recorder, describe};
-use pontoon_proto::{Family, Name, client::Owner};
+use pontoon_proto::{Family, Name, Reason, client::Owner};
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::{
@@ -22,6 +24,7 @@ use tokio::{
 use tracing::{debug, warn};
 
 use super::{
+    backends::Backends,
     gathering::Gathering,
     observed::{Intent, Observed, Scope},
     plan,
@@ -39,6 +42,19 @@ pub(super) struct Reconciler {
     parameters: PatchParams,
     writes: Semaphore,
     gathering: Mutex<Gathering>,
+}
+
+/// What a reconcile needs to know of the Nodes.
+pub(super) struct NodeFacts {
+    /// Those that some eligible Node has.
+    pub families: Vec<Family>,
+    pub addresses: BTreeSet<IpAddr>,
+}
+
+impl NodeFacts {
+    pub fn of(backends: &Backends) -> Self {
+        Self { families: backends.families(), addresses: backends.addresses() }
+    }
 }
 
 /// What one reconcile passes on to the next of the same name.
@@ -94,11 +110,12 @@ impl Reconciler {
         &self,
         name: &Name,
         service: Option<&Arc<Observed>>,
-        families: &[Family],
+        nodes: &NodeFacts,
         memory: &mut Memory,
     ) -> Outcome {
         debug!(service = %name, "reconciling");
         let _precedence = self.recorder.give_way();
+        let service = service.filter(|service| service.intent != Intent::Foreign);
         if memory.held.as_ref().is_some_and(|held| service.is_none_or(|service| service.uid != held.uid)) {
             // The removal is delivered when an agent returns, and a successor's entry replaces this one anyway.
             if let Err(cause) = self.owner.release(name.clone()).await {
@@ -112,8 +129,9 @@ impl Reconciler {
         };
         let result = match &service.intent {
             Intent::Serve(_) if !service.has_finalizer => self.claim(service, memory).await,
-            Intent::Serve(wanted) => self.ensure(service, wanted, families, memory).await,
+            Intent::Serve(wanted) => self.ensure(service, wanted, nodes, memory).await,
             Intent::Retire | Intent::Cede => self.retire(service, memory).await,
+            Intent::Foreign => Ok(Outcome::Done),
         };
         result.unwrap_or_else(|cause| {
             self.recorder.warning(
@@ -135,24 +153,30 @@ impl Reconciler {
     async fn ensure(
         &self,
         service: &Arc<Observed>,
-        wanted: &Result<Wanted, Problem>,
-        families: &[Family],
+        wanted: &Wanted,
+        nodes: &NodeFacts,
         memory: &mut Memory,
     ) -> Result<Outcome, String> {
         if plan::is_new(service) {
             self.wait_for_company().await;
         }
         let subject = service.subject();
+        for address in service.published().into_iter().filter(|address| nodes.addresses.contains(address)) {
+            let message =
+                format!("{address} is the address of a Node, so the Service gives it up and gets another");
+            self.recorder.warning(&subject, "AddressChanged", message);
+        }
         let edited = memory.held.get_or_insert_with(|| service.clone()).intent != service.intent;
         let (verdict, outcome) = match self.owner.ensure(plan::entry(service)).await {
             Ok(report) => {
                 memory.held = Some(service.clone());
-                (plan::answered(wanted, report, families), Outcome::Troubled)
+                (plan::answered(service, wanted, report, &nodes.families), Outcome::Troubled)
             }
-            Err(cause) => (plan::unanswered(service, edited, &cause), Outcome::Failed),
+            Err(cause) => (plan::unanswered(service, wanted, edited, &cause), Outcome::Failed),
         };
         for Problem { reason, message } in &verdict.problems {
-            let reason = if *reason == plan::NO_NODES { "UnAvailableLoadBalancer" } else { SYNC_FAILED };
+            let is_unavailable = [plan::NO_NODES, Reason::NoBackends.camel_case()].contains(reason);
+            let reason = if is_unavailable { "UnAvailableLoadBalancer" } else { SYNC_FAILED };
             self.recorder.warning(&subject, reason, message);
         }
         let written = match plan::publish(service, &verdict, Timestamp::now()) {
@@ -163,7 +187,7 @@ impl Reconciler {
             return Ok(outcome);
         }
         self.recorder.resolved(&subject);
-        if written || edited {
+        if (written || edited) && verdict.state.is_some_and(|state| state.status == "True") {
             let addresses =
                 Vec::from_iter(verdict.addresses.iter().flatten().map(ToString::to_string)).join(", ");
             self.recorder.normal(
@@ -189,8 +213,13 @@ impl Reconciler {
         if memory.held.take().is_some() {
             self.recorder.normal(&subject, "DeletingLoadBalancer", "Deleting load balancer");
         }
+        if service.intent == Intent::Cede {
+            let message = "this controller no longer serves the Service's class: its address stays reserved for the \
+                           next one. If that was not meant, restore lbmanager.class and lbmanager.classOnly";
+            self.recorder.warning(&subject, "LoadBalancerClassChanged", message);
+        }
         if let Err(cause) = self.owner.release(service.name.clone()).await {
-            let message = format!("the finalizer stays until an agent can be reached: {cause}");
+            let message = format!("the finalizer stays until the active agent can be reached: {cause}");
             self.recorder.warning(&subject, "DeleteLoadBalancerFailed", message);
             return Ok(Outcome::Failed);
         }

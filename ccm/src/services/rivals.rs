@@ -51,13 +51,13 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::services::{fixtures::service, observed::Scope};
+    use crate::services::fixtures::{scope, service};
 
     fn spec(address: &str, key: &str, port: u16) -> Spec {
         let annotations = json!({"lb.pontoon/ips": address, "lb.pontoon/sharing-key": key});
         let ports = json!([{"port": port, "nodePort": 30000}]);
         let service = service(json!({"metadata": {"annotations": annotations}, "spec": {"ports": ports}}));
-        let observed = Scope { class: "pontoon/ipvs".into(), default: true }.observe(&service).unwrap();
+        let observed = scope().observe(&service).unwrap();
         observed.wanted().unwrap().spec.clone()
     }
 

@@ -1,13 +1,17 @@
 //! The running agent: its ledger, and the one path by which a change is decided, stored and served.
 
+mod conflicts;
 mod faults;
 mod heap;
 mod peers;
 mod run;
 mod start;
+mod traffic;
 mod upkeep;
+mod usage;
 
 use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -19,13 +23,19 @@ pub use run::{Args, run};
 use tokio::sync::{Mutex, MutexGuard, watch};
 use tokio::task::block_in_place;
 use tokio_util::sync::CancellationToken;
+pub use traffic::Traffic;
+pub use usage::Usage;
 
+use self::conflicts::Conflicts;
 use crate::config::Config;
 use crate::ha::Ha;
+use crate::kernel::Kernel;
+use crate::kernel::notes::Note;
 use crate::ledger::{self, Changes, Holding, Key, Ledger, Request, Revocations, Standing};
 use crate::metrics::Commits;
 use crate::pki::Pki;
 use crate::serving::{self, Serving};
+use crate::store::revocations::{self, RevocationFile, is_revocation};
 use crate::store::{self, Store};
 
 #[derive(Debug, thiserror::Error)]
@@ -34,6 +44,8 @@ pub enum Error {
     Ledger(#[from] ledger::Error),
     #[error(transparent)]
     Store(#[from] store::Error),
+    #[error(transparent)]
+    Revocations(#[from] revocations::Error),
     #[error("the agent is stopping")]
     Stopping,
 }
@@ -49,6 +61,9 @@ pub struct Agent {
     pub commits: Commits,
     pub faults: Arc<Faults>,
     pub revocations: watch::Sender<Revocations>,
+    pub usage: watch::Sender<Usage>,
+    kernel: Kernel,
+    conflicts: Conflicts,
     state: Mutex<State>,
 }
 
@@ -61,7 +76,14 @@ pub struct State {
     faults: Arc<Faults>,
     /// Whether the ledger has changed since the administrators' entries were last looked at.
     changed: bool,
+    /// Stored load balancers that the kernel is not given yet, since it may carry a newer version.
+    withheld: BTreeSet<Key>,
+    /// Those that are no longer withheld, and go to the kernel with this commit.
+    due: Vec<Key>,
     store: Store,
+    revocation_file: RevocationFile,
+    /// The ledger's progress, by which the next start notices that the store was replaced by an older one.
+    progress: Note,
 }
 
 pub fn request(scoped: bool) -> Request {
@@ -77,13 +99,49 @@ impl State {
         let value = change(self).inspect_err(|_| self.ledger.undo())?;
         let changes = self.ledger.changes();
         if changes != Changes::default() {
-            let written = self.store.write(&changes).inspect_err(|_| self.ledger.undo());
+            let written = self.write(&changes).inspect_err(|_| self.ledger.undo());
             self.faults.set(Fault::Store, written.as_ref().err().map(ToString::to_string));
             written?;
             self.changed = true;
         }
         self.ledger.keep();
         Ok((value, changes))
+    }
+
+    fn write(&mut self, changes: &Changes) -> Result<(), Error> {
+        if changes.records.iter().any(|(key, _)| is_revocation(key)) {
+            self.revocation_file.write(self.ledger.records().iter())?;
+        }
+        self.store.write(changes)?;
+        if let Err(error) = self.progress.write(self.ledger.progress().to_string()) {
+            tracing::warn!("{}", error.report());
+        }
+        Ok(())
+    }
+
+    /// Lets the kernel have the withheld load balancers of these owners.
+    fn stop_withholding(&mut self, owners: impl Fn(&OwnerId) -> bool) {
+        self.due.extend(self.withheld.extract_if(.., |key| owners(&key.owner)));
+    }
+
+    /// What the kernel must be told after these changes.
+    fn for_kernel(&mut self, changes: Changes) -> serving::Changes {
+        let ledger = &self.ledger;
+        let balancer = |holding: Holding| {
+            Some(serving::Balancer { addresses: holding.addresses(), spec: holding.spec? })
+        };
+        let due = self.due.drain(..).map(|key| (key.clone(), ledger.holdings().get(&key).cloned()));
+        let nodes = changes.nodes.into_iter();
+        serving::Changes {
+            balancers: due
+                .chain(changes.holdings)
+                .map(|(key, held)| (key, held.and_then(balancer)))
+                .collect(),
+            nodes: nodes.map(|(owner, nodes)| (owner, nodes.as_deref().unwrap_or_default().into())).collect(),
+            drains: (!changes.records.is_empty()).then(|| ledger.drained()),
+            // What the kernel still carries from before the store was lost keeps running until owners have resent it.
+            complete: ledger.standing() != Standing::Lost && self.withheld.is_empty(),
+        }
     }
 }
 
@@ -104,11 +162,17 @@ impl Agent {
             let mut state = agent.state.lock().await;
             let started = Instant::now();
             let stored = block_in_place(|| state.store(change));
-            agent.commits.failures.inc_by(matches!(stored, Err(Error::Store(_))).into());
+            agent
+                .commits
+                .failures
+                .inc_by(matches!(stored, Err(Error::Store(_) | Error::Revocations(_))).into());
             let (value, changes) = stored?;
-            if changes != Changes::default() || agent.faults.has(Fault::Kernel) {
+            if state.ledger.standing() != Standing::Lost && changes.meta.is_some() {
+                state.stop_withholding(|owner| *owner != OwnerId::config());
+            }
+            if changes != Changes::default() || !state.due.is_empty() || agent.faults.has(Fault::Kernel) {
                 log(&changes);
-                let fault = agent.serve(&state.ledger, changes).await.err();
+                let fault = agent.serve(&mut state, changes).await.err();
                 agent.commits.failures.inc_by(fault.is_some().into());
                 agent.commits.seconds.observe(started.elapsed().as_secs_f64());
                 let explain = |error| {
@@ -121,30 +185,50 @@ impl Agent {
         task.await.unwrap_or(Err(Error::Stopping))
     }
 
-    async fn serve(&self, ledger: &Ledger, changes: Changes) -> Result<(), serving::Error> {
-        let decided = !changes.records.is_empty();
-        if decided {
-            let now = ledger.revocations();
+    /// As [`Agent::commit`], for a change that can give out addresses. It is made only once no other host is known
+    /// to answer for them, and is tried again without those for which one does.
+    pub async fn commit_addresses<T: Send + 'static>(
+        self: &Arc<Self>,
+        dry_run: bool,
+        change: impl Fn(&mut State) -> Result<T, ledger::Error> + Send + Sync + 'static,
+    ) -> Result<T, Error> {
+        let change = Arc::new(change);
+        loop {
+            let (agent, change) = (self.clone(), change.clone());
+            let attempt = self.commit(move |state| {
+                state.ledger.set_conflicts(agent.conflicts.in_use());
+                let value = change(state)?;
+                let unprobed: Vec<IpAddr> = agent.conflicts.to_probe_before(&state.ledger);
+                if dry_run || !unprobed.is_empty() {
+                    state.ledger.undo();
+                }
+                Ok(if unprobed.is_empty() { Ok(value) } else { Err(unprobed) })
+            });
+            match attempt.await? {
+                Ok(value) => return Ok(value),
+                Err(unprobed) => self.conflicts.probe(unprobed).await,
+            }
+        }
+    }
+
+    /// Serves what was withheld of an owner that has sent its set.
+    pub async fn confirm(self: &Arc<Self>, owner: OwnerId) -> Result<(), Error> {
+        if self.state().await.withheld.iter().all(|key| key.owner != owner) {
+            return Ok(());
+        }
+        self.commit(move |state| {
+            state.stop_withholding(|withheld| *withheld == owner);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn serve(&self, state: &mut State, changes: Changes) -> Result<(), serving::Error> {
+        if !changes.records.is_empty() {
+            let now = state.ledger.revocations();
             self.revocations.send_if_modified(|before| std::mem::replace(before, now.clone()) != now);
         }
-        let drains = decided.then(|| ledger.drained());
-        self.serving.apply(to_serve(changes, drains, ledger.standing())).await
-    }
-}
-
-fn to_serve(changes: Changes, drains: Option<BTreeSet<String>>, standing: Standing) -> serving::Changes {
-    let balancer =
-        |holding: Holding| Some(serving::Balancer { addresses: holding.addresses(), spec: holding.spec? });
-    serving::Changes {
-        balancers: changes.holdings.into_iter().map(|(key, held)| (key, held.and_then(balancer))).collect(),
-        nodes: changes
-            .nodes
-            .into_iter()
-            .map(|(owner, nodes)| (owner, nodes.as_deref().unwrap_or_default().into()))
-            .collect(),
-        drains,
-        // What the kernel still carries from before the store was lost keeps running until owners have resent it.
-        complete: standing != Standing::Lost,
+        self.serving.apply(state.for_kernel(changes)).await
     }
 }
 

@@ -1,5 +1,6 @@
 //! Catching up from the other agents: administrators' records, and the sets of owners that are not connected here.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -8,17 +9,22 @@ use futures::future::join_all;
 use pontoon_proto::client::{self, Connection, Credentials, Group};
 use pontoon_proto::{OwnerId, v1};
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::Agent;
+use super::{Agent, Traffic, request};
 use crate::config::Config;
-use crate::ledger::{self, Record};
+use crate::ledger::{self, Decision, Record};
 
 const PERIOD: Duration = Duration::from_secs(2);
 /// How long a client is kept waiting for a peer that has stopped answering.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// How long a client waits for a peer that was away when last tried: it may have just returned.
 const REDIAL: Duration = Duration::from_secs(1);
+/// How long the active agent waits for a standby's first word, and for one that has just been silent that long.
+const STANDBY_WAIT: Duration = Duration::from_secs(1);
+const STALLED_WAIT: Duration = Duration::from_millis(100);
+/// Ample for a standby to take over from an agent that takes no changes.
+const TAKEOVER_WAIT: Duration = Duration::from_secs(20);
 
 pub struct Peers {
     group: Group,
@@ -40,6 +46,8 @@ struct View {
     summary: Option<v1::Summary>,
     trouble: Option<String>,
     tried: bool,
+    /// It has kept a client waiting, and has not answered since.
+    stalled: bool,
 }
 
 impl Peer {
@@ -79,6 +87,21 @@ impl Peers {
         drop(self.introduced.subscribe().wait_for(|introduced| *introduced).await);
     }
 
+    /// The generation of an owner's set that the active peer's kernel has taken whole.
+    pub fn served_generation(&self, owner: &OwnerId) -> Option<u64> {
+        self.peers.iter().find_map(|peer| {
+            let view = peer.view();
+            let is_whole = |summary: &&v1::Summary| summary.not_serving.iter().all(|id| id != owner.as_str());
+            view.summary
+                .as_ref()
+                .filter(|it| it.active)
+                .filter(is_whole)?
+                .generations
+                .get(owner.as_str())
+                .copied()
+        })
+    }
+
     pub fn warnings(&self) -> Vec<String> {
         let warning = |peer: &Peer| {
             Some(format!("cannot copy from agent {}: {}", peer.name, peer.view().trouble.as_ref()?))
@@ -96,14 +119,22 @@ impl Agent {
     async fn follow(self: &Arc<Self>, peer: &Peer) {
         loop {
             let copied = async {
-                let connection = self.peers.connection(peer).await?;
-                anyhow::Ok((self.copy_from(peer, connection.clone()).await?, connection))
+                let mut connection = self.peers.connection(peer).await?;
+                let summary = Group::reply(&peer.address, connection.summarize(v1::Empty {})).await?;
+                self.copy_from(peer, connection.clone(), &summary).await?;
+                anyhow::Ok((summary, connection))
             };
             let view = match copied.await {
-                Ok((summary, connection)) => {
-                    View { connection: Some(connection), summary: Some(summary), trouble: None, tried: true }
+                Ok((summary, connection)) => View {
+                    connection: Some(connection),
+                    summary: Some(summary),
+                    tried: true,
+                    ..View::default()
+                },
+                Err(error) => {
+                    let stalled = peer.view().stalled;
+                    View { trouble: Some(format!("{error:#}")), tried: true, stalled, ..View::default() }
                 }
-                Err(error) => View { trouble: Some(format!("{error:#}")), tried: true, ..View::default() },
             };
             let before = std::mem::replace(&mut *peer.view(), view);
             match (&before.trouble, peer.view().trouble.clone()) {
@@ -124,6 +155,9 @@ impl Agent {
             self.peers.peers.iter().filter_map(|peer| peer.view().summary.clone()).collect();
         let judged = self.commit(move |state| {
             let ledger = &mut state.ledger;
+            for owner in summaries.iter().flat_map(|summary| ledger.agree_on_clusters(&summary.clusters, request(false))) {
+                state.streams.remove(&owner).inspect(|stream| stream.cancel());
+            }
             let dissenter = summaries.iter().find(|summary| summary.members != ledger.policy().members);
             if summaries.iter().any(|summary| !summary.store_lost) {
                 ledger.copied_from_peer(dissenter.is_none());
@@ -131,7 +165,7 @@ impl Agent {
             ledger.set_disagreement(dissenter.map(|summary| {
                 format!(
                     "agent {} has the members [{}], so no new address is granted here: give every agent the same \
-                     group.members, and restart it",
+                     group.members, and reload it",
                     summary.agent,
                     summary.members.join(", ")
                 )
@@ -142,8 +176,12 @@ impl Agent {
         drop(judged.await);
     }
 
-    async fn copy_from(self: &Arc<Self>, peer: &Peer, mut connection: Connection) -> Result<v1::Summary> {
-        let summary = Group::reply(&peer.address, connection.summarize(v1::Empty {})).await?;
+    async fn copy_from(
+        self: &Arc<Self>,
+        peer: &Peer,
+        mut connection: Connection,
+        summary: &v1::Summary,
+    ) -> Result<()> {
         let (digest, newer) = {
             let state = self.state().await;
             let owners = summary
@@ -167,7 +205,7 @@ impl Agent {
                 theirs.into_iter().map(Record::parse).collect::<Result<_, _>>().context("its records")?;
         }
         if sets.is_empty() && records.is_empty() {
-            return Ok(summary);
+            return Ok(());
         }
         self.commit(move |state| {
             // A connected owner speaks for itself. It may have connected while we fetched.
@@ -181,16 +219,35 @@ impl Agent {
             Ok(())
         })
         .await?;
-        Ok(summary)
+        Ok(())
     }
 
-    /// Copies from the peers, before a decision that depends on what they know.
-    pub async fn catch_up(self: &Arc<Self>) {
+    /// Copies from the peers, before a decision that depends on what they know. Returns which cluster they take
+    /// each owner for.
+    pub async fn catch_up(self: &Arc<Self>) -> HashMap<String, String> {
         let copy = async |peer: &Peer| {
-            let connection = timeout(REDIAL, self.peers.connection(peer)).await.ok()?.ok()?;
-            timeout(PATIENCE, self.copy_from(peer, connection)).await.ok()
+            let summarize = async {
+                let mut connection = timeout(REDIAL, self.peers.connection(peer)).await?.ok();
+                let Some(connection) = &mut connection else { return Ok(None) };
+                let summary = Group::reply(&peer.address, connection.summarize(v1::Empty {})).await;
+                anyhow::Ok(summary.ok().map(|summary| (connection.clone(), summary)))
+            };
+            let answer = timeout(self.time_for(peer, STANDBY_WAIT), summarize).await;
+            peer.view().stalled = !matches!(answer, Ok(Ok(_)));
+            let (connection, summary) = answer.ok()?.ok()??;
+            drop(timeout(PATIENCE, self.copy_from(peer, connection, &summary)).await);
+            Some(summary.clusters)
         };
-        join_all(self.peers.peers.iter().map(copy)).await;
+        join_all(self.peers.peers.iter().map(copy)).await.into_iter().flatten().flatten().collect()
+    }
+
+    /// The active agent needs no standby in order to serve, so one that is stuck must not hold it up.
+    fn time_for(&self, peer: &Peer, usual: Duration) -> Duration {
+        match (self.is_active(), peer.view().stalled) {
+            (false, _) => PATIENCE,
+            (true, false) => usual,
+            (true, true) => STALLED_WAIT,
+        }
     }
 
     /// Has the active peer judge this agent's replicas of its connections, for ever.
@@ -207,12 +264,15 @@ impl Agent {
         .await;
     }
 
-    /// Sends a record to the peers at once. Those that miss it fetch it themselves.
-    pub async fn spread(&self, key: &str) -> v1::Spread {
-        let records =
-            Vec::from_iter(self.state().await.ledger.records().get(key).map(|record| record.message(key)));
+    /// Sends records to the peers at once, and returns the answers of those that took them. The others fetch them
+    /// themselves.
+    async fn send_records(&self, keys: &[String]) -> (v1::Spread, Vec<v1::Traffic>) {
+        let records: Vec<_> = {
+            let ledger = &self.state().await.ledger;
+            keys.iter().filter_map(|key| Some(ledger.records().get(key)?.message(key))).collect()
+        };
         let send = async |peer: &Peer| {
-            let sent = timeout(PATIENCE, async {
+            let sent = timeout(self.time_for(peer, PATIENCE), async {
                 let mut connection = self.peers.connection(peer).await?;
                 Group::reply(
                     &peer.address,
@@ -220,10 +280,43 @@ impl Agent {
                 )
                 .await
             });
-            (!matches!(sent.await, Ok(Ok(_)))).then(|| peer.name.clone())
+            sent.await.ok().and_then(Result::ok).ok_or_else(|| peer.name.clone())
         };
-        v1::Spread {
-            behind: join_all(self.peers.peers.iter().map(send)).await.into_iter().flatten().collect(),
+        let answers = join_all(self.peers.peers.iter().map(send)).await;
+        let behind = answers.iter().filter_map(|answer| answer.clone().err()).collect();
+        (v1::Spread { behind, ..v1::Spread::default() }, answers.into_iter().flatten().collect())
+    }
+
+    pub async fn spread(&self, key: &str) -> v1::Spread {
+        self.send_records(&[key.into()]).await.0
+    }
+
+    /// As [`Agent::spread`], and waits until the active agent has the records.
+    pub async fn spread_to_active(&self, keys: &[String]) -> v1::Spread {
+        let deadline = Instant::now() + TAKEOVER_WAIT;
+        loop {
+            let (spread, theirs) = self.send_records(keys).await;
+            let active =
+                std::iter::once(self.traffic_of_records(keys)).chain(theirs).find(|traffic| !traffic.standby);
+            let not_serving = match active {
+                Some(v1::Traffic { fault, problems, .. }) => {
+                    let causes =
+                        fault.into_iter().chain(problems.into_iter().filter_map(|problem| problem.cause));
+                    causes.into_iter().find(|it| !it.reason().is_about_backends()).unwrap_or_default().message
+                }
+                None if Instant::now() >= deadline => "no active agent has it: see `lbctl status`".into(),
+                None => {
+                    sleep(STALLED_WAIT * 3).await;
+                    continue;
+                }
+            };
+            return v1::Spread { not_serving, ..spread };
         }
+    }
+
+    /// The traffic of the entries among these records.
+    pub fn traffic_of_records(&self, keys: &[String]) -> v1::Traffic {
+        let entries = Vec::from_iter(keys.iter().filter_map(|key| Decision::entry_of(key)));
+        self.traffic(|key| entries.contains(key)).message(&Traffic::default())
     }
 }

@@ -1,21 +1,24 @@
 //! Building the agent from its config and its store.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
+use pontoon_proto::OwnerId;
 use tokio::sync::{Mutex, watch};
 
-use super::{Agent, Faults, Peers, State, to_serve};
+use super::{Agent, Conflicts, Fault, Faults, Peers, State};
 use crate::config::Config;
 use crate::ha::{self, Ha};
 use crate::kernel::Kernel;
+use crate::kernel::notes::Note;
 use crate::ledger::{Changes, Ledger, Policy};
 use crate::metrics::Commits;
 use crate::pki::Pki;
-use crate::serving::Serving;
+use crate::serving::{self, Serving};
 use crate::store::Store;
+use crate::store::revocations::RevocationFile;
 
 /// Serves what was stored. It needs nothing but this container.
 pub async fn start(config: Config) -> Result<Arc<Agent>> {
@@ -31,59 +34,92 @@ pub async fn start(config: Config) -> Result<Arc<Agent>> {
     let random =
         || ring::rand::generate(&ring::rand::SystemRandom::new()).ok().map(ring::rand::Random::expose);
     let secret = secret.or_else(random).context("the system gives no random numbers")?;
-    let ledger = Ledger::new(Policy::new(&config, &secret), stored);
     let faults = Arc::new(Faults::default());
     let mut state = State {
-        ledger,
+        ledger: Ledger::new(Policy::new(&config, &secret), stored),
         store,
+        revocation_file: RevocationFile::beside(&config.grpc.auth.ca_key),
+        progress: Note::new(&config.run_dir, "progress"),
         streams: HashMap::new(),
         problems: HashMap::new(),
         faults: faults.clone(),
         changed: true,
+        withheld: BTreeSet::new(),
+        due: Vec::new(),
     };
-    // On a full disk, serving what is stored matters more than these changes.
-    drop(state.store(|state| {
-        state.serve_administrators(&config.entries);
-        Ok(())
-    }));
-    if let Some(cause) = state.ledger.not_granting() {
-        tracing::warn!("{cause}");
-    }
-
     if config.group.is_none() {
         ha::retire(&config).await;
     }
     let kernel = Kernel::start(&config).await?;
-    state.ledger.reserve(kernel.discovered_addresses());
-    let ledger = &state.ledger;
+    state.ledger.discover(kernel.discovered_addresses(), &kernel.layout.node_side().addresses);
+    state.recover()?;
+    if let Some(cause) = state.ledger.not_granting() {
+        tracing::warn!("{cause}");
+    }
+
     let serving = Serving::start(kernel.clone());
-    let everything = Changes {
-        holdings: ledger
-            .holdings()
-            .iter()
-            .map(|(key, holding)| (key.clone(), Some(holding.clone())))
-            .collect(),
-        nodes: ledger.nodes().iter().map(|(owner, nodes)| (owner.clone(), Some(nodes.clone()))).collect(),
-        ..Changes::default()
-    };
-    serving.apply(to_serve(everything, Some(ledger.drained()), ledger.standing())).await?;
+    let nodes = state.ledger.nodes().iter().map(|(owner, nodes)| (owner.clone(), Some(nodes.clone())));
+    let stored = state.for_kernel(Changes { nodes: nodes.collect(), ..Changes::default() });
+    serving.apply(serving::Changes { drains: Some(state.ledger.drained()), ..stored }).await?;
     let (name, ha) = match &config.group {
-        Some(group) => (group.name.to_string(), Some(Ha::start(&config, kernel, secret).await?)),
+        Some(group) => (group.name.to_string(), Some(Ha::start(&config, kernel.clone(), secret).await?)),
         None => (nix::unistd::gethostname()?.to_string_lossy().into_owned(), None),
     };
-    Ok(Arc::new(Agent {
+    let agent = Arc::new(Agent {
         name,
         started: Timestamp::now(),
         peers: Peers::new(&config),
         commits: Commits::default(),
-        revocations: watch::Sender::new(ledger.revocations()),
+        revocations: watch::Sender::new(state.ledger.revocations()),
+        usage: watch::Sender::default(),
+        conflicts: Conflicts::new(kernel.clone()),
         state: Mutex::new(state),
         faults,
         config,
         pki,
+        kernel,
         serving,
         ha,
-    }))
+    });
+    // On a full disk, serving what is stored matters more than these changes.
+    drop(agent.serve_administrators().await);
+    let is_alone = agent.ha.is_none();
+    let released = agent.commit(move |state| {
+        state.stop_withholding(|owner| *owner == OwnerId::config() || (is_alone && owner.is_builtin()));
+        Ok(())
+    });
+    drop(released.await);
+    Ok(agent)
+}
+
+impl State {
+    /// Decides how far the store can be trusted, and adds the revocations that it lacks.
+    fn recover(&mut self) -> Result<()> {
+        let before = self.progress.read::<String>()?.parse::<u128>().ok();
+        let is_restored = before.is_some_and(|before| before > self.ledger.progress());
+        if before.is_none() {
+            self.ledger.await_owners();
+        }
+        if is_restored {
+            tracing::warn!(
+                "the store is older than what the kernel carries, which stays until owners or peers confirm"
+            );
+            self.ledger.distrust();
+        }
+        let revocations = self.revocation_file.read()?;
+        self.ledger.merge(revocations);
+        // A full disk must neither stop the agent nor make a revoked certificate good again.
+        let changes = self.ledger.changes();
+        let written = if changes == Changes::default() { Ok(()) } else { self.write(&changes) };
+        let written = written.and_then(|()| Ok(self.revocation_file.write(self.ledger.records().iter())?));
+        self.faults.set(Fault::Store, written.err().map(|error| error.to_string()));
+        self.ledger.keep();
+
+        // The file's entries wait until they have been compared with the file.
+        self.withheld = self.ledger.holdings().keys().cloned().collect();
+        self.stop_withholding(|owner| !is_restored && *owner != OwnerId::config());
+        Ok(())
+    }
 }
 
 /// With no peer to copy from, an agent stands as it is: the nodes need a gateway to reach it at all.
@@ -99,5 +135,7 @@ pub fn spawn_tasks(agent: &Arc<Agent>) {
     tokio::spawn(agent.clone().follow_peers());
     tokio::spawn(agent.clone().audit_replicas());
     tokio::spawn(agent.clone().keep_up());
+    tokio::spawn(agent.clone().watch_for_conflicts());
+    tokio::spawn(agent.clone().watch_usage());
     tokio::spawn(stand_for_election(agent.clone()));
 }

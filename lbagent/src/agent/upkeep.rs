@@ -8,17 +8,20 @@ use pontoon_proto::{OwnerId, Spec};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
-use super::{Agent, Fault, State, heap, request};
-use crate::ledger::{Key, Standing};
+use super::{Agent, Error, Fault, State, heap, request};
+use crate::ledger::{self, Key, Standing};
 
 const PERIOD: Duration = Duration::from_secs(1);
 /// How stale a connected owner's stored last contact may get.
-const CONTACT_SECONDS: i64 = 600;
+const CONTACT_SECONDS: u64 = 600;
+/// Ample for a running controller to connect after a boot.
+const OWNER_WAIT: Duration = Duration::from_secs(30);
 
 #[derive(Default, PartialEq)]
 struct Chores {
     end_grace_period: bool,
-    serve_administrators: bool,
+    stop_awaiting_owners: bool,
+    retry_store: bool,
     touch: Vec<OwnerId>,
     /// Any commit does this.
     retry_kernel: bool,
@@ -26,7 +29,7 @@ struct Chores {
 
 impl State {
     /// Serves what administrators wrote, as far as its addresses are free.
-    pub(super) fn serve_administrators(&mut self, file: &[Spec]) {
+    fn serve_administrators(&mut self, file: &[Spec]) {
         let in_file = self.ledger.configure(file, request(false)).into_iter();
         let in_file = in_file.map(|(name, refusal)| (Key { owner: OwnerId::config(), name }, refusal));
         let problems: HashMap<_, _> =
@@ -40,53 +43,71 @@ impl State {
 
     /// The connected owners whose stored last contact is too old.
     fn long_untouched(&self) -> Vec<OwnerId> {
-        let long_ago = jiff::Timestamp::now().as_second() - CONTACT_SECONDS;
-        let is_stale =
-            |owner: &&OwnerId| self.ledger.contacts().get(owner).is_some_and(|contact| contact.at < long_ago);
+        let now = jiff::Timestamp::now().as_second();
+        let is_stale = |owner: &&OwnerId| self.ledger.contact(owner).at.abs_diff(now) > CONTACT_SECONDS;
         self.streams.keys().filter(is_stale).cloned().collect()
     }
 
-    fn chores(&self, grace_is_over: bool) -> Chores {
+    fn chores(&self, uptime: Duration, grace_period: Duration) -> Chores {
         Chores {
-            end_grace_period: grace_is_over && self.ledger.standing() != Standing::Complete,
-            serve_administrators: self.changed || !self.problems.is_empty() || self.faults.has(Fault::Store),
+            end_grace_period: uptime >= grace_period && self.ledger.standing() != Standing::Complete,
+            stop_awaiting_owners: uptime >= OWNER_WAIT.min(grace_period) && self.ledger.awaits_owners(),
+            retry_store: self.faults.has(Fault::Store),
             touch: self.long_untouched(),
             retry_kernel: self.faults.has(Fault::Kernel),
         }
     }
+
+    fn carry_out(&mut self, chores: Chores) -> Result<(), ledger::Error> {
+        if chores.retry_store && self.store.try_writing().is_ok() {
+            self.faults.set(Fault::Store, None);
+            self.changed = true;
+        }
+        if chores.stop_awaiting_owners {
+            self.ledger.stop_awaiting_owners();
+        }
+        if chores.end_grace_period {
+            tracing::info!("the grace period is over: addresses that nobody has claimed are free");
+            self.ledger.end_grace_period();
+        }
+        chores.touch.iter().try_for_each(|owner| self.ledger.touch(owner, request(false)))
+    }
 }
 
 impl Agent {
+    pub(super) async fn serve_administrators(self: &Arc<Self>) -> Result<(), Error> {
+        let agent = self.clone();
+        self.commit_addresses(false, move |state| {
+            state.changed = false;
+            state.serve_administrators(&agent.config.entries);
+            Ok(())
+        })
+        .await
+    }
+
+    /// A failure to store has been logged, and the next round tries again.
     pub(super) async fn keep_up(self: Arc<Self>) {
-        let started = Instant::now();
-        let file: Arc<[Spec]> = self.config.entries.clone().into();
+        let (started, grace_period) = (Instant::now(), self.config.ipam.grace_period);
         loop {
             sleep(PERIOD).await;
             if let Some(ha) = &self.ha {
-                ha.set_stuck(self.faults.has(Fault::Store) || self.faults.has(Fault::Kernel));
+                ha.set_stuck(self.is_stuck());
             }
-            let (file, grace_is_over) = (file.clone(), started.elapsed() >= self.config.ipam.grace_period);
+            let state = self.state().await;
+            let chores = state.chores(started.elapsed(), grace_period);
+            let (changed, has_problems) = (state.changed, !state.problems.is_empty());
+            drop(state);
             // A commit moves to another thread, which is too dear to do every second for nothing.
-            if self.state().await.chores(grace_is_over) == Chores::default() {
-                continue;
+            if chores != Chores::default() {
+                drop(
+                    self.commit(move |state| state.carry_out(state.chores(started.elapsed(), grace_period)))
+                        .await,
+                );
             }
-            let kept = self.commit(move |state| {
-                let chores = state.chores(grace_is_over);
-                if chores.end_grace_period {
-                    tracing::info!("the grace period is over: addresses that nobody has claimed are free");
-                    state.ledger.end_grace_period();
-                }
-                let changed = std::mem::take(&mut state.changed);
-                if chores.serve_administrators {
-                    state.serve_administrators(&file);
-                }
-                for owner in chores.touch {
-                    state.ledger.touch(&owner, request(false))?;
-                }
-                Ok(changed)
-            });
-            // A failure to store has been logged, and the next round tries again.
-            if kept.await.unwrap_or(false) {
+            if changed || has_problems {
+                drop(self.serve_administrators().await);
+            }
+            if changed {
                 spawn_blocking(heap::trim);
             }
         }

@@ -32,7 +32,7 @@ impl Caller {
     }
 
     pub fn may_see(&self, owner: &OwnerId) -> bool {
-        self.scope().is_none_or(|own| own == owner)
+        self.scope().is_none_or(|own| own.as_str() == owner.scope())
     }
 
     pub fn act_for(&self, owner: OwnerId) -> Result<OwnerId, Status> {

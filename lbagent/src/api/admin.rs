@@ -9,7 +9,7 @@ use tonic::Status;
 use super::access::{Caller, controller};
 use super::invalid;
 use crate::agent::{Agent, State, request};
-use crate::ledger::{self, Decision, Key};
+use crate::ledger::{self, Decision, Drain, Key};
 
 pub async fn write_entry(
     agent: &Arc<Agent>,
@@ -25,16 +25,17 @@ pub async fn write_entry(
     let spec = spec.transpose().map_err(invalid)?;
     let (record, at) = (Decision::entry_key(&key), caller.request());
     agent.catch_up().await;
-    let written = agent.commit(move |state| {
-        let outcome = state.ledger.write(&key, write.expected_revision, spec, write.dry_run, at)?;
-        if write.dry_run {
-            state.ledger.undo();
-        }
-        Ok((outcome, state.ledger.revision(&key)))
+    let written = agent.commit_addresses(write.dry_run, move |state| {
+        let outcome = state.ledger.write(&key, write.expected_revision, spec.clone(), write.dry_run, at)?;
+        Ok((outcome, if write.dry_run { write.expected_revision } else { state.ledger.revision(&key) }))
     });
     let (outcome, revision) = written.await?;
-    let spread =
-        if revision == write.expected_revision { v1::Spread::default() } else { agent.spread(&record).await };
+    let is_refused = revision == write.expected_revision && !outcome.refusals.is_empty();
+    let spread = if write.dry_run || is_refused {
+        v1::Spread::default()
+    } else {
+        agent.spread_to_active(&[record]).await
+    };
     Ok(v1::WriteEntryReply { outcome: Some(outcome.into()), revision, spread: Some(spread) })
 }
 
@@ -56,7 +57,12 @@ pub async fn drain(agent: &Arc<Agent>, drain: v1::DrainRequest) -> Result<v1::Sp
         Ok(address) => address.to_string(),
         Err(_) => drain.node.parse::<Name>().map_err(invalid)?.to_string(),
     };
-    rule(agent, Decision::Drained(node), drain.undo).await
+    let owner = Some(drain.owner).filter(|owner| !owner.is_empty()).map(|owner| owner.parse());
+    let asked = Drain { node, owner: owner.transpose().map_err(invalid)? };
+    agent.catch_up().await;
+    let records = agent.commit(move |state| state.ledger.drain(asked, drain.undo, request(false))).await?;
+    tracing::info!(undo = drain.undo, "an administrator has decided: {}", records.join(", "));
+    Ok(agent.spread_to_active(&records).await)
 }
 
 /// Takes an owner's load balancers away, which is a mistake while its controller runs.

@@ -56,7 +56,9 @@ impl From<agent::Error> for Status {
             agent::Error::Ledger(ledger::Error::NotFound(_)) => Self::not_found(message),
             agent::Error::Ledger(ledger::Error::Refused(_)) => Self::failed_precondition(message),
             agent::Error::Ledger(ledger::Error::Limit(_)) => Self::resource_exhausted(message),
-            agent::Error::Store(_) | agent::Error::Stopping => Self::unavailable(message),
+            agent::Error::Store(_) | agent::Error::Revocations(_) | agent::Error::Stopping => {
+                Self::unavailable(message)
+            }
         }
     }
 }
@@ -159,17 +161,19 @@ impl v1::agent_server::Agent for Api {
         Ok(Response::new(v1::Fingerprints { values }))
     }
 
-    async fn merge_records(&self, request: Request<v1::Records>) -> Reply<v1::Empty> {
+    async fn merge_records(&self, request: Request<v1::Records>) -> Reply<v1::Traffic> {
         self.agent.peers.introduced().await;
         self.admit_peer(&request)?;
-        let records: Result<_, _> = request.into_inner().records.into_iter().map(Record::parse).collect();
+        let records: Result<Vec<_>, _> =
+            request.into_inner().records.into_iter().map(Record::parse).collect();
         let records = records.map_err(invalid)?;
+        let keys = Vec::from_iter(records.iter().map(|(key, _)| key.clone()));
         self.agent
             .commit(|state| {
                 state.ledger.merge(records);
                 Ok(())
             })
             .await?;
-        Ok(Response::new(v1::Empty {}))
+        Ok(Response::new(self.agent.traffic_of_records(&keys)))
     }
 }

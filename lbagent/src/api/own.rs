@@ -3,21 +3,22 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use pontoon_proto::OwnerId;
 use pontoon_proto::v1::{self, own_reply, own_request};
-use pontoon_proto::{OwnerId, Reason, Refusal};
 use tokio::sync::mpsc;
-use tokio::time::{interval, timeout};
+use tokio::time::{MissedTickBehavior, interval, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, Streaming};
 
 use super::access::{Caller, controller};
 use super::invalid;
-use crate::agent::{Agent, Fault};
+use crate::agent::{Agent, Traffic};
 use crate::ledger::{self, Update};
 
 const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
-const EXPIRY_CHECK: Duration = Duration::from_secs(5);
+/// How often a stream looks at its certificate, the agent's role and its faults.
+const CHECK_PERIOD: Duration = Duration::from_millis(500);
 const SUPERSEDED: &str = "a newer stream has taken over for this owner";
 
 type Replies = mpsc::Sender<Result<v1::OwnReply, Status>>;
@@ -43,11 +44,18 @@ async fn serve(
     replies: &Replies,
 ) -> Result<(), Status> {
     let first = timeout(OPEN_TIMEOUT, requests.message()).await.unwrap_or(Ok(None))?;
-    let Some(own_request::Kind::Open(owner)) = first.and_then(|request| request.kind) else {
+    let Some(v1::OwnRequest { kind: Some(own_request::Kind::Open(owner)), notices, cluster }) = first else {
         return Err(Status::invalid_argument("a stream must start with `open`"));
     };
     let owner = caller.act_for(controller(&owner)?)?;
-    let stream = Stream { agent, caller, owner, superseded: CancellationToken::new() };
+    let mut stream = Stream { agent, caller, owner, notices, superseded: CancellationToken::new() };
+    if let Some(cluster) = cluster.filter(|_| stream.caller.scope().is_some()) {
+        let (peers, scope, at) =
+            (stream.agent.catch_up().await, stream.owner.clone(), stream.caller.request());
+        stream.check_access()?;
+        stream.owner =
+            stream.agent.commit(move |state| state.ledger.identify(&scope, cluster, &peers, at)).await?;
+    }
     stream.check_access()?;
     // While the owner is connected we copy nothing for it, so learn now what "as stored" should mean.
     stream.agent.state().await.streams.remove(&stream.owner).inspect(CancellationToken::cancel);
@@ -66,6 +74,8 @@ struct Stream {
     agent: Arc<Agent>,
     caller: Caller,
     owner: OwnerId,
+    /// Whether the client takes replies that it has not asked for.
+    notices: bool,
     superseded: CancellationToken,
 }
 
@@ -115,14 +125,20 @@ impl Stream {
         mut requests: Streaming<v1::OwnRequest>,
         replies: &Replies,
     ) -> Result<(), Status> {
-        let (mut revocations, mut clock) = (self.agent.revocations.subscribe(), interval(EXPIRY_CHECK));
+        let (mut revocations, mut clock) = (self.agent.revocations.subscribe(), interval(CHECK_PERIOD));
+        clock.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut problems, mut told) = (self.agent.serving.problems.clone(), Traffic::default());
         let (mut reply, mut has_set) = (Some(own_reply::Kind::Accepted(accepted)), false);
         loop {
             self.check_access()?;
+            if self.notices && has_set && reply.is_none() {
+                reply = self.news(&mut told).await.map(own_reply::Kind::Traffic);
+            }
             let request = tokio::select! {
                 () = self.superseded.cancelled() => return Err(Status::aborted(SUPERSEDED)),
                 _ = revocations.changed() => continue,
                 _ = clock.tick() => continue,
+                Ok(()) = problems.changed() => continue,
                 room = replies.reserve(), if reply.is_some() => {
                     let Ok(room) = room else { return Ok(()) };
                     room.send(Ok(v1::OwnReply { kind: reply.take() }));
@@ -141,25 +157,29 @@ impl Stream {
             };
             has_set = true;
             self.check_access()?;
-            reply = Some(own_reply::Kind::Applied(self.apply(update).await?));
+            let outcomes = self.apply(update).await?;
+            let traffic = self.news(&mut told).await.unwrap_or_else(|| told.message(&told));
+            reply = Some(own_reply::Kind::Applied(v1::Applied { outcomes, traffic: Some(traffic) }));
         }
     }
 
-    async fn apply(&self, update: v1::Update) -> Result<v1::Applied, Status> {
+    /// What has changed since the client was `told`, if anything has.
+    async fn news(&self, told: &mut Traffic) -> Option<v1::Traffic> {
+        let before = std::mem::replace(told, self.agent.traffic_of(&self.owner).await);
+        (before != *told).then(|| told.message(&before))
+    }
+
+    async fn apply(&self, update: v1::Update) -> Result<Vec<v1::Outcome>, Status> {
         let update = Update::parse(self.owner.clone(), update).map_err(invalid)?;
         let (token, at) = (self.superseded.clone(), self.caller.request());
-        let applied = self.agent.commit(move |state| {
+        let applied = self.agent.commit_addresses(false, move |state| {
             if token.is_cancelled() {
                 return Err(ledger::Error::Conflict(SUPERSEDED.into()));
             }
             Ok(state.ledger.update(&update, at))
         });
-        let mut outcomes = applied.await?;
-        if let Some(fault) = self.agent.faults.get(Fault::Kernel) {
-            let message = format!("on agent {}, {fault}", self.agent.name);
-            let refusal = Refusal { family: None, reason: Reason::NotServing, message };
-            outcomes.iter_mut().for_each(|outcome| outcome.refusals.push(refusal.clone()));
-        }
-        Ok(v1::Applied { outcomes: outcomes.into_iter().map(Into::into).collect() })
+        let outcomes = applied.await?;
+        self.agent.confirm(self.owner.clone()).await?;
+        Ok(outcomes.into_iter().map(Into::into).collect())
     }
 }

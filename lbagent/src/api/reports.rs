@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use pontoon_proto::v1::{self, Origin};
-use pontoon_proto::{AddressRange, OwnerId};
+use pontoon_proto::{AddressRange, OwnerId, Reason};
 use prost::Message;
 use ring::digest::{Context, SHA256, digest};
 use tonic::Status;
@@ -19,7 +19,7 @@ use crate::ledger::{Holding, Key, Ledger, Standing};
 
 pub async fn list(agent: &Agent, caller: &Caller, list: v1::ListRequest) -> Result<v1::ListReply, Status> {
     if !list.owner.is_empty() {
-        caller.act_for(list.owner.parse().map_err(invalid)?)?;
+        caller.act_for(list.owner.parse::<OwnerId>().map_err(invalid)?.scope().parse().map_err(invalid)?)?;
     }
     let wanted = |key: &Key| {
         let matches = |filter: &str, value: &str| filter.is_empty() || filter == value;
@@ -28,6 +28,11 @@ pub async fn list(agent: &Agent, caller: &Caller, list: v1::ListRequest) -> Resu
             && matches(&list.name, key.name.as_str())
     };
     let mut balancers = BTreeMap::new();
+    let (general, problems) = (agent.general_problem(), agent.problems(wanted));
+    let in_kernel = |key: &Key| {
+        let own = problems.get(key).filter(|problem| !problem.reason.is_about_backends());
+        general.as_ref().or(own).map(ToString::to_string)
+    };
     {
         let state = agent.state().await;
         let mut add = |key: &Key, holding: &Holding| {
@@ -36,7 +41,12 @@ pub async fn list(agent: &Agent, caller: &Caller, list: v1::ListRequest) -> Resu
                     holding: Some(holding.message(key)),
                     revision: state.ledger.revision(key),
                     listeners: Vec::new(),
-                    problem: state.problems.get(key).cloned().unwrap_or_else(|| shortfall(holding)),
+                    problem: state
+                        .problems
+                        .get(key)
+                        .cloned()
+                        .or_else(|| in_kernel(key))
+                        .unwrap_or_else(|| shortfall(holding)),
                 };
                 balancers.insert(key.clone(), balancer);
             }
@@ -92,7 +102,12 @@ pub async fn certificates(agent: &Agent) -> v1::CertificateList {
 
 pub async fn summary(agent: &Agent) -> v1::Summary {
     let ledger = &agent.state().await.ledger;
+    let refused =
+        agent.problems(|_| true).into_iter().filter(|(_, problem)| !problem.reason.is_about_backends());
     v1::Summary {
+        clusters: ledger.clusters(),
+        active: agent.is_active() && agent.general_problem().is_none(),
+        not_serving: Vec::from_iter(BTreeSet::from_iter(refused.map(|(key, _)| key.owner.to_string()))),
         agent: agent.name.clone(),
         members: ledger.policy().members.clone(),
         store_lost: ledger.standing() == Standing::Lost,
@@ -128,8 +143,11 @@ pub async fn status(agent: &Agent, caller: &Caller) -> v1::AgentStatus {
             problems.iter().map(|(key, problem)| format!("{key} is not served as written: {problem}")),
         );
     }
+    let refused_nodes = ledger.refused_nodes().filter(|(owner, _)| caller.may_see(owner));
+    warnings.extend(refused_nodes.map(|(_, message)| message.clone()));
     let pools =
         ledger.policy().pools.iter().filter(|pool| caller.scope().is_none_or(|owner| pool.is_open_to(owner)));
+    let drained = BTreeSet::from_iter(ledger.drained().into_iter().map(|drain| drain.node));
     let layout = agent.serving.layout();
     let networks = |side: &Side| -> Vec<_> {
         side.addresses.iter().map(|address| address.trunc().to_string()).collect()
@@ -146,12 +164,27 @@ pub async fn status(agent: &Agent, caller: &Caller) -> v1::AgentStatus {
         warnings,
         owners: owners(&state, caller),
         pools: pools.map(|pool| pool_status(ledger, pool)).collect(),
-        drained: ledger.drained().into_iter().filter(|_| caller.scope().is_none()).collect(),
+        drained: drained.into_iter().filter(|_| caller.scope().is_none()).collect(),
+        stuck: agent.is_stuck(),
+        not_serving: not_serving(agent, ledger, caller),
         records_digest: ledger.records_digest(),
         settings_digest: settings_digest(&agent.config),
         outside_networks: networks(&layout.outside),
         node_networks: layout.inside.iter().flat_map(networks).collect(),
     }
+}
+
+/// A standby reports only what its own kernel refuses. The rest is the active agent's to judge.
+fn not_serving(agent: &Agent, ledger: &Ledger, caller: &Caller) -> Vec<String> {
+    let (is_active, visible) = (agent.is_active(), |key: &Key| caller.may_see(&key.owner));
+    let problems = agent.problems(visible).into_iter().filter(|(_, problem)| match problem.reason {
+        Reason::CheckingBackends => false,
+        reason => is_active || reason == Reason::NotServing,
+    });
+    let waiting = ledger.waiting().iter().filter(|(key, _)| is_active && visible(key));
+    let general = agent.general_problem().filter(|_| caller.scope().is_some()).map(|problem| problem.message);
+    let each = problems.map(|(key, problem)| format!("{key}: {problem}"));
+    general.into_iter().chain(each).chain(waiting.map(|(key, cause)| format!("{key}: {cause}"))).collect()
 }
 
 fn owners(state: &State, caller: &Caller) -> Vec<v1::OwnerStatus> {
@@ -162,7 +195,9 @@ fn owners(state: &State, caller: &Caller) -> Vec<v1::OwnerStatus> {
     let describe = |owner: &OwnerId| {
         let nodes = ledger.nodes().get(owner).map_or(&[][..], |nodes| nodes);
         let mut digest = Context::new(&SHA256);
-        digest.update(&v1::NodeSet { nodes: nodes.iter().map(Into::into).collect() }.encode_to_vec());
+        // A node's UID changes nothing that is served.
+        let served = nodes.iter().map(|node| v1::Node { uid: String::new(), ..node.into() });
+        digest.update(&v1::NodeSet { nodes: served.collect() }.encode_to_vec());
         let (mut entries, mut inherited) = (0, 0);
         for (key, holding) in ledger.holdings_of(owner) {
             let mut served = holding.message(key);
@@ -172,7 +207,7 @@ fn owners(state: &State, caller: &Caller) -> Vec<v1::OwnerStatus> {
             entries += 1;
             inherited += u32::from(holding.origin == Origin::Inherited);
         }
-        let contact = ledger.contacts().get(owner).copied().unwrap_or_default();
+        let contact = ledger.contact(owner);
         let connected = state.streams.contains_key(owner);
         v1::OwnerStatus {
             id: owner.to_string(),
@@ -214,5 +249,6 @@ fn settings_digest(config: &Config) -> Vec<u8> {
         format!("{} {} {} {}", pool.name, words(&pool.addresses), pool.auto, words(&pool.owners))
     };
     lines.extend(config.ipam.pools.iter().map(pool));
+    lines.extend(network.backend_networks.iter().map(ToString::to_string));
     digest(&SHA256, lines.join("\n").as_bytes()).as_ref().into()
 }

@@ -58,7 +58,11 @@ impl Reader<'_> {
             list.mistake("is missing: give ranges like 192.0.2.10-192.0.2.19 or 192.0.2.16/28");
         }
         let addresses = items.iter().filter_map(|item| self.admit(item, item.parse()?)).collect();
-        let (auto, owners) = (map.get("auto").boolean().unwrap_or(true), map.get("owners").parse_list());
+        let (auto, owners) =
+            (map.get("auto").boolean().unwrap_or(true), map.restriction("owners").parse_list());
+        if map.has("auto") && !map.get("auto").is_present() {
+            map.get("auto").mistake("is blank: write true or false");
+        }
         let name_value = map.get("name").required();
         let Some(name) = name_value.parse::<Name>() else { return };
         if !self.names.insert(name.clone()) {

@@ -83,6 +83,8 @@ pub struct Network {
     pub mtu: Option<u32>,
     /// Outside ranges that may open connections into the VNet.
     pub admin_sources: Vec<IpNet>,
+    /// Where a scoped certificate may have backends, besides the nodes' network.
+    pub backend_networks: Vec<IpNet>,
     pub timeouts: Timeouts,
 }
 

@@ -61,7 +61,8 @@ pub fn read(map: &Map, ipam: &Map) -> (Network, Known) {
         gateway: known.gateway.clone().unwrap_or_default(),
         router: read_routers(&map.get("router"), known.outside.as_deref()),
         mtu: read_mtu(&map.get("mtu"), &known),
-        admin_sources: admin_sources.list().iter().filter_map(source_range).collect(),
+        admin_sources: admin_sources.networks(),
+        backend_networks: map.get("backendNetworks").networks(),
         timeouts: read_timeouts(&map.get("timeouts").map()),
     };
     (network, known)
@@ -121,12 +122,6 @@ fn read_timeouts(map: &Map) -> Timeouts {
         tcp_fin: read("tcpFin").unwrap_or(default.tcp_fin),
         udp: read("udp").unwrap_or(default.udp),
     }
-}
-
-/// A network, or a single address.
-fn source_range(value: &Value) -> Option<IpNet> {
-    let single = value.text()?.parse::<IpAddr>().ok().map(IpNet::from);
-    single.or_else(|| value.parse()).map(|net| net.trunc())
 }
 
 pub fn interface(value: &Value) -> Option<String> {

@@ -10,6 +10,7 @@ use super::output::{count, join};
 
 const LOG: &str = "`journalctl -u lbagent`";
 const RESTART: &str = "`systemctl restart lbagent`";
+const RELOAD: &str = "`systemctl reload lbagent`";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Problem {
@@ -30,6 +31,7 @@ pub enum Kind {
     SettingsDiffer,
     RecordsDiffer,
     OwnerDiffers,
+    NotServing,
     NotGranting,
     NotReadyToTakeOver,
     Unclaimed,
@@ -99,7 +101,7 @@ fn membership(agents: &[&AgentStatus]) -> Option<Problem> {
     (loner || differ(agents, |agent| &agent.members)).then(|| {
         let view = |agent: &&AgentStatus| format!("{} has [{}]", agent.name, join(&agent.members, ", "));
         let message = format!("the agents are not one group: {}", join(agents.iter().map(view), "; "));
-        Kind::MembersDiffer.problem(message, format!("make `group.members` the same on each, then {RESTART}"))
+        Kind::MembersDiffer.problem(message, format!("make `group.members` the same on each, then {RELOAD}"))
     })
 }
 
@@ -113,7 +115,7 @@ fn differences(agents: &[&AgentStatus]) -> Vec<Problem> {
             .push(Kind::VersionsDiffer.problem(format!("the agents' versions differ: {versions}"), remedy));
     }
     let copy_config =
-        |part| format!("make {part} the same in each lbmanager.yaml, then {RESTART} where it changed");
+        |part| format!("make {part} the same in each lbmanager.yaml, then {RELOAD} where it changed");
     if differ(agents, |agent| &agent.settings_digest) {
         let message = format!("{all} have different networks or pools");
         problems.push(Kind::SettingsDiffer.problem(message, copy_config("`loadbalancer`")));
@@ -157,6 +159,8 @@ fn condition(agent: &AgentStatus) -> Vec<Problem> {
             Kind::NotGranting.problem(format!("{name} grants no new addresses: {}", agent.not_granting), ""),
         );
     }
+    let not_serving = agent.not_serving.iter().map(|cause| format!("{name} does not serve {cause}"));
+    problems.extend(not_serving.map(|message| Kind::NotServing.problem(message, "")));
     let unready = match agent.role() {
         Role::Fault if agent.store_lost => Some("it has a new store, and must first copy a peer's"),
         Role::Fault => Some("it cannot be elected"),
@@ -216,7 +220,7 @@ mod tests {
     #[test]
     fn each_fault_of_a_pair_is_one_problem() {
         type Change = fn(&mut AgentStatus);
-        let cases: [(Change, &[Kind]); 13] = [
+        let cases: [(Change, &[Kind]); 14] = [
             (|_| {}, &[]),
             (|it| it.owners.push(OwnerStatus { id: "purged".into(), ..OwnerStatus::default() }), &[]),
             (|it| it.set_role(Role::Active), &[Kind::SeveralActiveAgents]),
@@ -232,6 +236,7 @@ mod tests {
             (|it| it.owners.clear(), &[Kind::OwnerDiffers]),
             (|it| it.owners[0].inherited = 1, &[Kind::Unclaimed]),
             (|it| it.not_granting = "why".into(), &[Kind::NotGranting]),
+            (|it| it.not_serving = vec!["why".into()], &[Kind::NotServing]),
             (|it| it.warnings = vec!["why".into()], &[Kind::AgentWarning]),
         ];
         for (change, expected) in cases {

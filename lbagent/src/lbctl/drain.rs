@@ -92,17 +92,23 @@ impl Progress {
 pub async fn run(session: &Session, args: Args) -> Result {
     let node = &args.node;
     let agent = session.active().await?;
-    let before = agent.list(None, None, true).await?;
+    let before = agent.list(session.owner.as_ref(), None, true).await?;
     let (known, drained) = (Progress::of(node, &before).backends > 0, agent.status.drained.contains(node));
     if !(known || drained || args.force) {
         let remedy =
             if args.undo { "`lbctl status` shows what is drained" } else { "add --force to drain it anyway" };
         return Err(Exit::NotFound.because(format!("no backend has the name or address {node}: {remedy}")));
     }
-    let request = v1::DrainRequest { node: node.clone(), undo: args.undo };
-    let behind = behind(Some(agent.call(async |mut agent| agent.drain(request).await).await?));
+    let owner = session.owner.as_ref().map(ToString::to_string).unwrap_or_default();
+    let request = v1::DrainRequest { node: node.clone(), undo: args.undo, owner };
+    let spread = agent.call(async |mut agent| agent.drain(request).await).await?;
+    if !spread.not_serving.is_empty() {
+        return Err(Exit::Incomplete
+            .because(format!("the drain is stored, but not in effect: {}", spread.not_serving)));
+    }
+    let behind = behind(Some(spread));
 
-    let mut progress = Progress::of(node, &agent.list(None, None, true).await?);
+    let mut progress = Progress::of(node, &agent.list(session.owner.as_ref(), None, true).await?);
     if args.undo {
         progress.state = "restored";
         if !drained {
@@ -169,7 +175,7 @@ async fn wait(
         {
             agent = session.active().await?;
         }
-        progress = Progress::of(&progress.node, &agent.list(None, None, true).await?);
+        progress = Progress::of(&progress.node, &agent.list(session.owner.as_ref(), None, true).await?);
     }
     bar.finish_and_clear();
     Ok(progress)

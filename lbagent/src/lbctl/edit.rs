@@ -39,7 +39,7 @@ pub struct Create {
     #[arg(long, value_name = "DURATION", value_parser = syntax::seconds)]
     affinity: Option<Duration>,
     /// Admit only these clients
-    #[arg(long = "source-range", value_name = "CIDR", value_delimiter = ',', value_parser = syntax::source_range)]
+    #[arg(long = "source-range", value_name = "CIDR", value_delimiter = ',', value_parser = pontoon_proto::parse_network)]
     source_ranges: Vec<IpNet>,
     /// How long a removed backend keeps its connections [default: 5m]
     #[arg(long, value_name = "DURATION", value_parser = syntax::seconds)]

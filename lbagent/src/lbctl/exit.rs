@@ -18,7 +18,7 @@ Exit codes:
   4  refused: it exists, is taken, or cannot be done now
   5  no agent could be reached
   6  the certificate is not accepted, or does not permit this
-  7  `drain` timed out, or `status` found a problem";
+  7  a change is stored but not served, `drain` timed out, or `status` found a problem";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Exit {

@@ -23,7 +23,7 @@ pub async fn run(session: &Session) -> Result {
             return Err(Exit::Refused.because(format!("{from} is alone, so no agent can take over")));
         }
         _ => {
-            return Err(Exit::Refused.because("none of the agents that answer is active: see `lbctl status`"));
+            return Err(Exit::Refused.because("none of the agents that answer is active. A healthy standby takes over by itself within 15 s: see `lbctl status`"));
         }
     };
     let new = session

@@ -236,8 +236,8 @@ mod fuzz {
         if let Ok(pontoon_proto::Check::Http(http)) = syntax::check(word).map_err(assert_one_line) {
             assert!(http.path.starts_with('/') && http.port != Some(0));
         }
-        if let Ok(range) = syntax::source_range(word).map_err(assert_one_line) {
-            assert_eq!(syntax::source_range(&range.to_string()), Ok(range));
+        if let Ok(range) = pontoon_proto::parse_network(word).map_err(assert_one_line) {
+            assert_eq!(pontoon_proto::parse_network(&range.to_string()), Ok(range));
         }
     }
 }

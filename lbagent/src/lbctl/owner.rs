@@ -213,7 +213,7 @@ async fn carry_out(
             }
         }
         affected.dry_run = false;
-        affected.behind = behind(Some(v1::Spread { behind: survey.missing() }));
+        affected.behind = behind(Some(v1::Spread { behind: survey.missing(), ..v1::Spread::default() }));
     }
     session.format.print(&affected, |affected| {
         let to = join(affected.to.iter().map(|to| format!(" to {to}")), "");

@@ -5,7 +5,6 @@ use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
 
-use ipnet::IpNet;
 use pontoon_proto::input::parse_duration;
 use pontoon_proto::{Check, HttpCheck, Invalid, Listener, Protocol, Wish};
 
@@ -115,11 +114,6 @@ pub fn check(text: &str) -> Result<Check, Invalid> {
 pub fn wish(text: &str) -> Result<Wish, Invalid> {
     let wish = text.trim().parse().map(Wish::Exactly).or_else(|_| text.trim().parse().map(Wish::Any));
     wish.map_err(|_| Invalid("write an IP address, or IPv4 or IPv6 for any".into()))
-}
-
-pub fn source_range(text: &str) -> Result<IpNet, Invalid> {
-    let range = text.trim().parse().or_else(|_| text.trim().parse::<IpAddr>().map(IpNet::from));
-    range.map_err(|_| Invalid("write a range like 203.0.113.0/24".into()))
 }
 
 pub fn seconds(text: &str) -> Result<Duration, Invalid> {

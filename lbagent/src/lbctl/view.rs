@@ -44,6 +44,8 @@ pub struct Listener {
     pub serving: u32,
     pub total: u32,
     pub failing_open: bool,
+    /// Nodes on which a `Local` Service has no pod.
+    pub without_endpoints: u32,
     pub counters: Counters,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub backends: Option<Vec<Backend>>,
@@ -116,7 +118,13 @@ impl Balancer {
             "reserved"
         } else if !any(|it| it.serving > 0) {
             "down"
-        } else if self.problem.is_some() || any(|it| it.failing_open || it.serving < it.total.max(1)) {
+        } else if self.problem.is_some()
+            || any(|it| {
+                it.failing_open
+                    || it.serving == 0
+                    || it.serving.saturating_add(it.without_endpoints) < it.total
+            })
+        {
             "degraded"
         } else {
             "serving"
@@ -158,6 +166,7 @@ impl Listener {
             serving: status.serving,
             total: status.total,
             failing_open: status.failing_open,
+            without_endpoints: status.without_endpoints,
             counters: status.counters.unwrap_or_default().into(),
             backends: with_backends.then(|| status.backends.into_iter().map(Backend::new).collect()),
         }

@@ -2,24 +2,32 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::time::Duration;
 
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use pontoon_proto::client::{self, Group};
 use pontoon_proto::{Name, Outcome, OwnerId, Reason, Spec, v1};
 use serde::Serialize;
+use tokio::time::timeout;
 use tonic::Code;
 
 use super::diff::{self, Difference};
 use super::exit::{Exit, Failure, Result};
 use super::output::{self, Format, join};
 use super::session::{Agent, Session, behind, not_found};
-use super::view::{Balancer, Source};
+use super::view::{Balancer, Source, filled};
 
 /// Each lost race is another writer's success, so this many can change one load balancer at the same moment.
 const ATTEMPTS: usize = 32;
+/// How long a standby is waited for once the active agent has answered.
+const STANDBY_WAIT: Duration = Duration::from_millis(700);
 
 pub struct Writer {
     /// Only the agents that have answered, so that one that is down delays a long `apply` once.
     group: Group,
+    /// With those that had not answered yet, if there are any. One of them may have to grant an address.
+    with_slow: Option<Group>,
     /// Where [`Group::write_entry`] compares first, and so whose revisions count.
     first: Agent,
     owner: OwnerId,
@@ -43,12 +51,25 @@ pub struct Change {
 
 impl Writer {
     pub async fn new(session: &Session, dry_run: bool) -> Result<Self> {
-        let agents = session.survey().await?.agents;
+        let mut calls: FuturesUnordered<_> =
+            session.group.addresses().iter().map(|it| session.reach(it)).collect();
+        let (mut agents, mut errors) = (Vec::<Agent>::new(), Vec::new());
+        loop {
+            let is_enough = agents.iter().any(|agent| agent.is_active() && !agent.status.stuck);
+            match timeout(if is_enough { STANDBY_WAIT } else { Duration::MAX }, calls.next()).await {
+                Ok(Some(Ok(agent))) => agents.push(agent),
+                Ok(Some(Err(error))) => errors.push(error),
+                Ok(None) | Err(_) => break,
+            }
+        }
+        let with_slow = (!calls.is_empty()).then(|| session.group.clone());
         let group =
             Group::new(agents.iter().map(|it| it.address.clone()).collect(), session.credentials.clone());
-        let first = agents.into_iter().min_by(|left, right| left.status.name.cmp(&right.status.name));
-        let first = first.ok_or_else(|| Exit::Unreachable.because("no agent answers"))?;
-        Ok(Self { group, first, owner: session.own(), dry_run })
+        let first = agents
+            .into_iter()
+            .min_by(|left, right| left.status.write_order().cmp(&right.status.write_order()));
+        let first = first.ok_or(client::Error::All(errors))?;
+        Ok(Self { group, with_slow, first, owner: session.own(), dry_run })
     }
 
     /// The owner's load balancers, by name.
@@ -133,7 +154,8 @@ impl Writer {
             diff::between(current.and_then(|it| comparable(it, wanted.as_ref())).as_ref(), wanted.as_ref());
         // An earlier write may have got only one of its two addresses.
         let whole = wanted.as_ref().is_none_or(|spec| spec.addresses.len() == change.addresses.len());
-        if change.differences.is_empty() && whole {
+        // One that is not served is written again, so that the answer says whether it is now.
+        if change.differences.is_empty() && whole && current.is_none_or(|it| it.problem.is_none()) {
             return Ok(Some(change));
         }
         let request = v1::WriteEntryRequest {
@@ -143,7 +165,7 @@ impl Writer {
             spec: wanted.as_ref().map(Into::into),
             dry_run: self.dry_run,
         };
-        let reply = match self.group.write_entry(request).await {
+        let reply = match self.write(request).await {
             Err(client::Error::Refused { code: Code::Aborted, .. }) => return Ok(None),
             reply => reply?,
         };
@@ -157,12 +179,29 @@ impl Writer {
             change.addresses = outcome.grants.iter().map(|grant| grant.address).collect();
         }
         change.action = match (current, wanted) {
+            _ if change.differences.is_empty() && whole => "unchanged",
             (None, _) => "created",
             (_, None) => "deleted",
             _ => "changed",
         };
-        change.behind = reply.spread.unwrap_or_default().behind;
+        let v1::Spread { behind, not_serving } = reply.spread.unwrap_or_default();
+        change.behind = behind;
+        change.error = filled(not_serving).map(|cause| format!("{name} is stored, but not served: {cause}"));
         Ok(Some(change))
+    }
+
+    async fn write(
+        &self,
+        request: v1::WriteEntryRequest,
+    ) -> std::result::Result<v1::WriteEntryReply, client::Error> {
+        let reply = self.group.write_entry(request.clone()).await?;
+        let mut refusals = reply.outcome.iter().flat_map(|outcome| &outcome.refusals);
+        match &self.with_slow {
+            Some(all) if refusals.any(|refusal| refusal.reason() <= Reason::Recovering) => {
+                all.write_entry(v1::WriteEntryRequest { expected_revision: reply.revision, ..request }).await
+            }
+            _ => Ok(reply),
+        }
     }
 }
 
@@ -183,7 +222,7 @@ fn not_ours(balancer: &Balancer) -> Option<Failure> {
     Some(Exit::Refused.because(match balancer.source {
         Source::Lbctl if balancer.spec.is_some() => return None,
         Source::Lbctl => format!("{name} was written by a newer version: upgrade lbctl"),
-        Source::Config => format!("{name} stands in lbmanager.yaml: change it there, and restart the agent"),
+        Source::Config => format!("{name} stands in lbmanager.yaml: change it there, and reload the agent"),
         Source::Controller => format!("{name} is kept by the controller of {owner}: change it in Kubernetes"),
         Source::Transfer => {
             format!("{name} is reserved for {owner}'s controller: `lbctl owner purge {owner} --inherited` frees it")
@@ -210,13 +249,17 @@ impl Change {
     }
 }
 
-/// Prints changes, and warns once of the agents that have missed any.
+/// Prints changes, and warns once of the agents that have missed any. It fails if one is not served.
 pub fn report(format: Format, changes: &[Change]) -> Result {
     let mut missed: Vec<_> = changes.iter().flat_map(|change| change.behind.clone()).collect();
     missed.sort();
     missed.dedup();
-    behind(Some(v1::Spread { behind: missed }));
-    format.print(changes, |changes| join(changes.iter().map(Change::describe), "\n"))
+    behind(Some(v1::Spread { behind: missed, ..v1::Spread::default() }));
+    let printed = format.print(changes, |changes| join(changes.iter().map(Change::describe), "\n"));
+    match output::lines(changes.iter().filter_map(|change| change.error.clone())) {
+        errors if errors.is_empty() => printed,
+        errors => Err(Exit::Incomplete.because(errors)),
+    }
 }
 
 /// As [`report`], for several attempts. It fails as the first failure did, and names them all.

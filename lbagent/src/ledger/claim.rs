@@ -1,17 +1,20 @@
 //! Deciding which addresses one entry gets.
 //!
 //! For each family, the first of these that applies: another agent's grant (a pin), the requested address, the
-//! published one, the one it holds, its sharing key's, a free one.
+//! published one, the one it holds, its sharing key's, a free one. An entry that cannot have its published address
+//! waits for it.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use pontoon_proto::v1::Origin;
-use pontoon_proto::{Family, Grant, Outcome, OwnerId, Reason, Refusal, Spec, Wish, limits};
+use pontoon_proto::{
+    Backends, Family, Grant, Outcome, OwnerId, Reason, Refusal, Setting, Spec, Wish, limits,
+};
 
 use super::policy::refusal;
 use super::tenants::{Right, Tenant};
-use super::{Holding, Key, Ledger, Request, Standing};
+use super::{Holding, Key, Ledger, Request};
 
 /// Every agent grants its own file's addresses, and all must agree on the serial.
 const FILE_SERIAL: u64 = 1;
@@ -23,7 +26,10 @@ pub struct Claim {
     /// `None` keeps what is stored.
     pub spec: Option<Arc<Spec>>,
     pub published: Vec<IpAddr>,
+    pub published_grants: Vec<Grant>,
     pub pins: Vec<Grant>,
+    /// Settings that stay as stored.
+    pub keep: Vec<Setting>,
     pub origin: Origin,
     /// Whether this agent may choose an address.
     pub allocate: bool,
@@ -33,8 +39,18 @@ pub struct Claim {
 
 impl Claim {
     pub fn new(key: Key, spec: Option<Arc<Spec>>, origin: Origin) -> Self {
-        let (published, pins) = (Vec::new(), Vec::new());
-        Self { key, uid: String::new(), spec, published, pins, origin, allocate: false, rehearsal: false }
+        Self {
+            key,
+            uid: String::new(),
+            spec,
+            published: Vec::new(),
+            published_grants: Vec::new(),
+            pins: Vec::new(),
+            keep: Vec::new(),
+            origin,
+            allocate: false,
+            rehearsal: false,
+        }
     }
 
     fn published(&self, family: Family) -> Option<IpAddr> {
@@ -90,10 +106,68 @@ impl Ledger {
             }
             _ => {}
         }
-        match &claim.spec {
-            Some(spec) => self.serve(claim, spec, request),
-            None => self.keep_as_stored(claim, request),
+        self.restore(claim);
+        let Some(spec) = &claim.spec else { return self.keep_as_stored(claim, request) };
+        if let Some(refusal) = self.foreign_target(spec).filter(|_| request.scoped) {
+            self.restrict(claim, spec);
+            return Outcome {
+                refusals: vec![refusal],
+                ..self.keep_as_stored(&Claim { spec: None, ..claim.clone() }, request)
+            };
         }
+        match self.stored_spec(claim).filter(|_| !claim.keep.is_empty()) {
+            Some(stored) => {
+                let mut merged = Spec::clone(spec);
+                merged.keep(&claim.keep, stored);
+                let merged = Arc::new(merged);
+                self.serve(&Claim { spec: Some(merged.clone()), ..claim.clone() }, &merged, request)
+            }
+            None => self.serve(claim, spec, request),
+        }
+    }
+
+    fn foreign_target(&self, spec: &Spec) -> Option<Refusal> {
+        let mut targets = spec.listeners.iter().flat_map(|listener| match &listener.backends {
+            Backends::Targets(targets) => &targets[..],
+            Backends::Nodes(_) => &[],
+        });
+        let message =
+            targets.find_map(|target| self.policy.check_scoped_backend(target.address.ip()).err())?;
+        Some(Refusal { family: None, reason: Reason::NotPermitted, message })
+    }
+
+    /// Takes up the grants that the owner has kept, where they are news: this store was lost, or is from a backup.
+    /// Such a grant stands although the pools have changed since, and evicts whoever had the address before it.
+    fn restore(&mut self, claim: &Claim) {
+        for grant in claim.published_grants.iter().filter(|grant| claim.published.contains(&grant.address)) {
+            let (key, address) = (&claim.key, grant.address);
+            let is_news =
+                self.stored(claim, grant.family()).is_none_or(|stored| stored.serial < grant.serial)
+                    && self.released.get(&address).is_none_or(|release| release.serial < grant.serial);
+            let is_usable = !self.policy.reserved.contains(&address) && !self.is_node_of(&key.owner, address);
+            if !(is_news && is_usable && self.policy.vouches_for(key, &claim.uid, grant)) {
+                continue;
+            }
+            let unknown =
+                Holding { uid: claim.uid.clone(), spec: None, grants: Vec::new(), origin: claim.origin };
+            let mut holding = self.holdings.get(key).cloned().unwrap_or(unknown);
+            if self.honour(Tenant { key, spec: holding.spec.as_deref() }, grant, false).is_ok() {
+                holding.grants.retain(|other| other.family() != grant.family());
+                holding.grants.push(grant.clone());
+                self.hold(key, Some(holding));
+            }
+        }
+    }
+
+    /// Source ranges apply even where the rest of a new spec cannot.
+    fn restrict(&mut self, claim: &Claim, new: &Spec) {
+        let Some(holding) = self.holdings.get(&claim.key) else { return };
+        let restricted =
+            |old: &Arc<Spec>| Spec { source_ranges: new.source_ranges.clone(), ..Spec::clone(old) }.into();
+        self.hold(
+            &claim.key,
+            Some(Holding { spec: holding.spec.as_ref().map(restricted), ..holding.clone() }),
+        );
     }
 
     fn keep_as_stored(&mut self, claim: &Claim, request: Request) -> Outcome {
@@ -138,6 +212,7 @@ impl Ledger {
             outcome.refusals.push(refusal);
         }
         if let Some(cause) = stuck {
+            self.restrict(claim, spec);
             let kept = claim.published.iter().filter(|address| self.holds(claim, **address));
             let kept: Vec<_> =
                 kept.filter_map(|address| self.stored(claim, Family::of(*address))).cloned().collect();
@@ -178,7 +253,8 @@ impl Ledger {
     /// The stored grant, unless its home may have freed it while we were away.
     fn held(&self, claim: &Claim, family: Family) -> Option<&Grant> {
         let certain = |address| self.is_mine(claim, address) || claim.published(family) == Some(address);
-        self.stored(claim, family).filter(|grant| certain(grant.address))
+        let stored = self.stored(claim, family);
+        stored.filter(|grant| certain(grant.address) && !self.is_node_of(&claim.key.owner, grant.address))
     }
 
     fn is_mine(&self, claim: &Claim, address: IpAddr) -> bool {
@@ -209,26 +285,20 @@ impl Ledger {
             }
             match self.take(claim, address, request) {
                 Ok(grant) => return Ok(grant),
-                Err(refusal) if self.must_wait(claim, spec, address, refusal.reason) => return Err(refusal),
-                Err(refusal) => lost = Some(refusal),
+                Err(refusal) if self.is_leaving(claim, spec, address, refusal.reason) => {}
+                Err(refusal) if claim.published.contains(&address) => lost = Some(refusal),
+                Err(refusal) if matches!(refusal.reason, Reason::NotHome | Reason::PortClash) => {
+                    return Err(refusal);
+                }
+                Err(_) => {}
             }
         }
-        match (self.choose(claim, spec, family, request), lost) {
-            (Err(none), Some(lost)) if none.reason != Reason::NotAsked => Err(Refusal {
-                message: format!("{lost}; and {none}"),
-                reason: lost.reason.max(none.reason),
-                ..lost
-            }),
-            (chosen, _) => chosen,
-        }
+        lost.map_or_else(|| self.choose(claim, spec, family, request), Err)
     }
 
-    /// Whether an entry that is refused its address waits for it, or else is given another.
-    fn must_wait(&self, claim: &Claim, spec: &Spec, address: IpAddr, reason: Reason) -> bool {
-        // A new key is usually a renamed one, which the other sharers are about to get too.
-        let rekeyed =
-            reason == Reason::AddressTaken && spec.sharing_key.is_some() && self.is_in_use(claim, address);
-        rekeyed || matches!(reason, Reason::NotHome | Reason::PortClash | Reason::AwaitsTransfer)
+    /// Whether the entry's user has removed the sharing key by which it was at this address.
+    fn is_leaving(&self, claim: &Claim, spec: &Spec, address: IpAddr, reason: Reason) -> bool {
+        reason == Reason::AddressTaken && spec.sharing_key.is_none() && self.is_in_use(claim, address)
     }
 
     /// Only an address that is published and served has users who would miss it.
@@ -243,7 +313,7 @@ impl Ledger {
             Some(grant) => {
                 grant.address == address && self.stored_spec(claim).is_none_or(|old| old.pool == spec.pool)
             }
-            None => self.standing() == Standing::Lost && claim.published(family) == Some(address),
+            None => claim.published(family) == Some(address),
         };
         match &spec.pool {
             Some(pool) if !bound_before => self.policy.check_pool(&claim.key.owner, pool, address),
@@ -271,15 +341,28 @@ impl Ledger {
     }
 
     /// Gives the entry this very address, or leaves it there.
-    fn take(&self, claim: &Claim, address: IpAddr, request: Request) -> Result<Grant, Refusal> {
+    fn take(&mut self, claim: &Claim, address: IpAddr, request: Request) -> Result<Grant, Refusal> {
         let (family, tenant) = (Family::of(address), claim.tenant());
         let (mine, published) = (self.is_mine(claim, address), claim.published(family) == Some(address));
         if let Some(grant) = self.held(claim, family).filter(|grant| grant.address == address) {
             let same_key = |old: &Spec| tenant.spec.is_none_or(|new| old.sharing_key == new.sharing_key);
-            let resident = self.stored_spec(claim).is_some_and(same_key);
-            self.check_room(tenant, address, if resident { Right::Resident } else { Right::Published })?;
+            let right = match self.stored_spec(claim).map(same_key) {
+                Some(true) => Right::Resident,
+                Some(false) => Right::Rekeyed,
+                None => Right::Published,
+            };
+            self.check_room(tenant, address, right)?;
             let confirm = grant.is_provisional() && mine && self.disagreement.is_none();
-            return Ok(if confirm { self.new_grant(claim, address, request) } else { grant.clone() });
+            return Ok(match grant.serial {
+                _ if confirm => self.new_grant(claim, address, request),
+                0 => grant.clone(),
+                // Signed afresh, since the CA may have been replaced.
+                serial => self.policy.grant(&claim.key, &claim.uid, address, serial),
+            });
+        }
+        if self.is_node_of(&claim.key.owner, address) {
+            let message = format!("{address} is the address of a Node: choose another");
+            return Err(refusal(family, Reason::Reserved, message));
         }
         self.check_predecessor(claim, address)?;
         if !self.is_invited(tenant, address) {
@@ -288,7 +371,12 @@ impl Ledger {
         // Those in the way of a published address may be long gone, and only its home would know.
         self.check_room(tenant, address, if published { Right::Published } else { Right::None })
             .map_err(|refusal| if published && !mine { self.policy.not_home(address) } else { refusal })?;
-        match self.not_granting() {
+        // The egress address is ours whether or not it is a VIP.
+        let is_first_use = self.holders(address).is_empty() && !self.policy.reserved.contains(&address);
+        if is_first_use {
+            self.check_unused(&claim.key.owner, address, published)?;
+        }
+        let grant = match self.not_granting() {
             _ if claim.key.owner == OwnerId::config() => Ok(self.new_grant(claim, address, request)),
             _ if published && mine && self.disagreement.is_none() => {
                 Ok(self.new_grant(claim, address, request))
@@ -299,7 +387,9 @@ impl Ledger {
                 Err(refusal(family, Reason::Recovering, cause))
             }
             _ => Ok(self.new_grant(claim, address, request)),
-        }
+        }?;
+        self.first_uses.extend(is_first_use.then_some(address));
+        Ok(grant)
     }
 
     /// A cluster that comes back under another owner must not be renumbered, nor take what is not its own.

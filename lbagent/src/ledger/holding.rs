@@ -62,26 +62,45 @@ impl Holding {
     }
 }
 
+/// The end of an address's use.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Release {
+    /// Of the grant that has ended.
+    pub serial: u64,
+    /// Higher for an address that was freed later.
+    pub order: u64,
+}
+
 /// When an owner was last heard of.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Contact {
     pub generation: u64,
     /// Seconds since 1970. 0 after a purge.
     pub at: i64,
+    /// The UID of the cluster that this owner is. Empty until one names itself.
+    pub cluster: String,
 }
 
 impl Contact {
-    pub fn message(self, owner: &OwnerId) -> v1::OwnerState {
+    pub fn message(&self, owner: &OwnerId) -> v1::OwnerState {
         v1::OwnerState {
             id: owner.to_string(),
             generation: self.generation,
             nodes: Vec::new(),
             last_contact: self.at,
+            cluster: self.cluster.clone(),
         }
     }
 
     pub fn parse(message: &v1::OwnerState) -> Result<(OwnerId, Self), Invalid> {
-        Ok((message.id.parse()?, Self { generation: message.generation, at: message.last_contact }))
+        Ok((
+            message.id.parse()?,
+            Self {
+                generation: message.generation,
+                at: message.last_contact,
+                cluster: message.cluster.clone(),
+            },
+        ))
     }
 }
 

@@ -5,6 +5,8 @@
 
 mod allocate;
 mod claim;
+mod clusters;
+mod drains;
 mod holding;
 mod policy;
 mod records;
@@ -14,14 +16,16 @@ mod tenants;
 pub mod tests;
 mod tracked;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use foldhash::HashMap;
-pub use holding::{Contact, Decision, Holding, Key, Record};
+pub use drains::Drain;
+use foldhash::{HashMap, HashSet};
+pub use holding::{Contact, Decision, Holding, Key, Record, Release};
+use ipnet::IpNet;
 pub use policy::Policy;
-use pontoon_proto::{Name, Node, OwnerId};
+use pontoon_proto::{Name, Node, Occupied, OwnerId};
 pub use records::Revocations;
 pub use sets::Update;
 use tracked::Tracked;
@@ -52,6 +56,8 @@ pub struct Changes {
     pub contacts: Vec<(OwnerId, Option<Contact>)>,
     pub nodes: Vec<(OwnerId, Option<Arc<[Node]>>)>,
     pub records: Vec<(String, Option<Record>)>,
+    pub occupied: Vec<(OwnerId, Option<Arc<Occupied>>)>,
+    pub released: Vec<(IpAddr, Option<Release>)>,
 }
 
 /// Who asks, and when.
@@ -86,7 +92,20 @@ pub struct Ledger {
     contacts: Tracked<OwnerId, Contact>,
     nodes: Tracked<OwnerId, Arc<[Node]>>,
     records: Tracked<String, Record>,
+    occupied: Tracked<OwnerId, Arc<Occupied>>,
+    /// Free addresses that have been in use.
+    released: Tracked<IpAddr, Release>,
     index: Index,
+    /// Addresses for which another host answers, with its MAC address.
+    conflicts: BTreeMap<IpAddr, String>,
+    /// Addresses that the tentative changes bring into use.
+    first_uses: Vec<IpAddr>,
+    /// Owners that may have been given addresses of which this store knows nothing.
+    awaited: BTreeSet<OwnerId>,
+    /// For each owner, a node that was left out as a backend.
+    refused_nodes: BTreeMap<OwnerId, String>,
+    /// Entries whose users expect them at an address that they were refused, with the cause.
+    waiting: BTreeMap<Key, String>,
     /// Set while a peer has another list of members, by which it would find other homes.
     disagreement: Option<String>,
 }
@@ -97,8 +116,11 @@ struct Index {
     tenants: HashMap<IpAddr, Keys>,
     sharers: HashMap<(OwnerId, String), Keys>,
     counts: HashMap<OwnerId, usize>,
-    /// For a range, by its first address: before this offset we have nothing to give.
+    /// For a range, by its first address: before this offset we have no unused address to give.
     searched: HashMap<IpAddr, u128>,
+    /// Of the pools' addresses, those that an owner with access to them uses otherwise.
+    occupied: HashSet<IpAddr>,
+    last_release: u64,
 }
 
 /// Sorted. Most have one key, for which a tree would take ten times the room.
@@ -159,18 +181,22 @@ impl Ledger {
             contacts: present(stored.contacts),
             nodes: present(stored.nodes),
             records: present(stored.records),
+            occupied: present(stored.occupied),
+            released: present(stored.released),
             index: Index::default(),
+            conflicts: BTreeMap::new(),
+            first_uses: Vec::new(),
+            awaited: BTreeSet::new(),
+            refused_nodes: BTreeMap::new(),
+            waiting: BTreeMap::new(),
             disagreement: None,
         };
-        ledger.reindex();
-        ledger
-    }
-
-    fn reindex(&mut self) {
-        self.index = Index::default();
-        for (key, holding) in self.holdings.iter() {
-            self.index.add(key, holding);
+        for (key, holding) in ledger.holdings.iter() {
+            ledger.index.add(key, holding);
         }
+        ledger.index.last_release = ledger.released.values().map(|release| release.order).max().unwrap_or(0);
+        ledger.index_occupied();
+        ledger
     }
 
     pub fn changes(&self) -> Changes {
@@ -180,6 +206,8 @@ impl Ledger {
             contacts: self.contacts.changes(),
             nodes: self.nodes.changes(),
             records: self.records.changes(),
+            occupied: self.occupied.changes(),
+            released: self.released.changes(),
         }
     }
 
@@ -189,6 +217,7 @@ impl Ledger {
             || self.contacts.is_changed()
             || self.nodes.is_changed()
             || self.records.is_changed()
+            || self.occupied.is_changed()
     }
 
     pub fn keep(&mut self) {
@@ -197,17 +226,31 @@ impl Ledger {
         self.contacts.keep();
         self.nodes.keep();
         self.records.keep();
+        self.occupied.keep();
+        self.released.keep();
+        self.first_uses.clear();
     }
 
     pub fn undo(&mut self) {
-        let reindex = self.holdings.is_changed();
+        let (changed, occupied) = (self.holdings.changes(), self.occupied.is_changed());
         self.meta = self.kept_meta.clone();
         self.holdings.undo();
         self.contacts.undo();
         self.nodes.undo();
         self.records.undo();
-        if reindex {
-            self.reindex();
+        self.occupied.undo();
+        self.released.undo();
+        self.first_uses.clear();
+        for (key, undone) in &changed {
+            undone.iter().for_each(|holding| self.index.remove(key, holding));
+            self.holdings.get(key).into_iter().for_each(|holding| self.index.add(key, holding));
+            undone
+                .iter()
+                .flat_map(|holding| &holding.grants)
+                .for_each(|grant| self.search_again_from(grant.address));
+        }
+        if occupied {
+            self.index_occupied();
         }
     }
 
@@ -225,17 +268,58 @@ impl Ledger {
             self.index.add(key, new);
             let serials = new.grants.iter().map(|grant| grant.serial);
             self.meta.last_serial = serials.fold(self.meta.last_serial, u64::max);
+            for grant in &new.grants {
+                self.released.set(&grant.address, None);
+            }
         }
         for grant in old.iter().flat_map(|old| &old.grants) {
             if !self.index.tenants.contains_key(&grant.address) {
-                self.search_again_from(grant.address);
+                self.release(grant);
             }
         }
     }
 
-    /// Keeps more addresses from being granted.
-    pub fn reserve(&mut self, addresses: Vec<IpAddr>) {
-        self.policy.reserved.extend(addresses);
+    /// Adds what only the running network shows: addresses that must not be granted, and the nodes' networks.
+    pub fn discover(&mut self, reserved: Vec<IpAddr>, node_networks: &[IpNet]) {
+        self.policy.reserved.extend(reserved);
+        self.policy.backend_networks.extend(node_networks.iter().map(IpNet::trunc));
+    }
+
+    /// Rises with every change that an owner or an administrator makes, so that an older store shows as one.
+    pub fn progress(&self) -> u128 {
+        let generations = self.contacts.values().map(|contact| contact.generation);
+        generations.chain(self.records.values().map(|record| record.revision)).map(u128::from).sum()
+    }
+
+    /// Treats the store as one that lacks changes.
+    pub fn distrust(&mut self) {
+        self.meta.standing = Standing::Lost;
+    }
+
+    /// Chooses no address until the owners have sent their sets, since the store may be from a backup.
+    pub fn await_owners(&mut self) {
+        let known = self.contacts.iter().filter(|(_, contact)| contact.at != 0);
+        self.awaited = known.map(|(owner, _)| owner.clone()).collect();
+    }
+
+    pub fn awaits_owners(&self) -> bool {
+        !self.awaited.is_empty()
+    }
+
+    pub fn stop_awaiting_owners(&mut self) {
+        self.awaited.clear();
+    }
+
+    pub fn refused_nodes(&self) -> impl Iterator<Item = (&OwnerId, &String)> {
+        self.refused_nodes.iter()
+    }
+
+    pub fn waiting(&self) -> &BTreeMap<Key, String> {
+        &self.waiting
+    }
+
+    pub fn holders(&self, address: IpAddr) -> &[Key] {
+        self.index.tenants.get(&address).map_or(&[], Vec::as_slice)
     }
 
     pub fn policy(&self) -> &Policy {
@@ -269,6 +353,7 @@ impl Ledger {
 
     /// Notes that a peer's store has been copied. `agrees` if that peer has our list of members.
     pub fn copied_from_peer(&mut self, agrees: bool) {
+        self.awaited.clear();
         if agrees {
             self.meta.standing = Standing::Complete;
         } else if self.meta.standing == Standing::Lost {

@@ -15,6 +15,8 @@ pub struct Policy {
     pub outside: Vec<IpNet>,
     pub reserved: Vec<IpAddr>,
     pub pools: Vec<Pool>,
+    /// Where a scoped certificate may have backends.
+    pub backend_networks: Vec<IpNet>,
     /// Sorted. Empty for an agent alone.
     pub members: Vec<String>,
     /// This agent's place among the members.
@@ -47,6 +49,7 @@ impl Policy {
             outside: config.network.outside.clone(),
             reserved: config.reserved(),
             pools: config.ipam.pools.clone(),
+            backend_networks: config.network.backend_networks.clone(),
             members: members.map(|member| member.name.to_string()).collect(),
             place: config.group.as_ref().map_or(0, |group| group.index()),
             secret: hmac::Key::new(hmac::HMAC_SHA256, secret),
@@ -70,7 +73,8 @@ impl Policy {
     }
 
     fn statement(key: &Key, uid: &str, address: IpAddr, serial: u64) -> String {
-        format!("grant {address} {serial} {} {} {uid}", key.owner, key.name)
+        // By scope, since a lost store can change which of a certificate's clusters has the plain ID.
+        format!("grant {address} {serial} {} {} {uid}", key.owner.scope(), key.name)
     }
 
     pub fn grant(&self, key: &Key, uid: &str, address: IpAddr, serial: u64) -> Grant {
@@ -92,6 +96,20 @@ impl Policy {
         let message =
             format!("{address} is outside the agent's network: choose one in {}", networks.join(" or "));
         Err(refusal(Family::of(address), Reason::OutsideNetwork, message))
+    }
+
+    /// Or a cluster could publish whatever the agent reaches, such as Proxmox or the agent's own API.
+    pub fn check_scoped_backend(&self, address: IpAddr) -> Result<(), String> {
+        if self.reserved.contains(&address) {
+            Err(format!("{address} is a router or an agent, and so cannot be a backend"))
+        } else if self.backend_networks.iter().any(|network| network.contains(&address)) {
+            Ok(())
+        } else {
+            Err(format!(
+                "{address} is not on the nodes' network: an administrator can allow it with \
+                 loadbalancer.backendNetworks in lbmanager.yaml"
+            ))
+        }
     }
 
     /// Whether an owner may have an address that it names. A scoped one is kept to its pools.

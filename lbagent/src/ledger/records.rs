@@ -22,7 +22,7 @@ impl Ledger {
         &self.records
     }
 
-    fn decisions(&self, prefix: String) -> impl Iterator<Item = (u64, &Decision)> {
+    pub(super) fn decisions(&self, prefix: String) -> impl Iterator<Item = (u64, &Decision)> {
         let records =
             self.records.range(prefix.clone()..).take_while(move |(key, _)| key.starts_with(&prefix));
         records.filter_map(|(_, record)| Some((record.revision, record.decision.as_ref()?)))
@@ -40,7 +40,11 @@ impl Ledger {
     fn revise(&mut self, key: String, decision: Option<Decision>, request: Request) {
         let old = self.records.get(&key);
         if old.and_then(|old| old.decision.as_ref()) != decision.as_ref() {
-            let revision = request.now.max(old.map_or(0, |old| old.revision).saturating_add(1));
+            // Above the revision that it replaces whatever the clock says, and never equal to a peer's.
+            let least = request.now.max(old.map_or(0, |old| old.revision).saturating_add(1));
+            let agents = self.policy.members.len().max(1) as u64;
+            let revision =
+                least.saturating_add((self.policy.place as u64 + agents - least % agents) % agents);
             self.records.set(&key, Some(Record { revision, decision }));
         }
     }
@@ -55,13 +59,6 @@ impl Ledger {
         if !self.records.contains_key(&fact.key()) {
             self.records.set(&fact.key(), Some(Record { revision: 1, decision: Some(fact) }));
         }
-    }
-
-    pub fn drained(&self) -> BTreeSet<String> {
-        let node = |(_, decision): (_, &Decision)| {
-            if let Decision::Drained(node) = decision { Some(node.clone()) } else { None }
-        };
-        self.decisions("drained ".into()).filter_map(node).collect()
     }
 
     pub fn certificates(&self) -> impl Iterator<Item = &v1::Certificate> {
@@ -142,6 +139,8 @@ impl Ledger {
                 let gained = outcome.grants.iter().any(|grant| !claim.published.contains(&grant.address));
                 if !(outcome.refusals.is_empty() || (gained && outcome.refusals.iter().all(peer_may_help))) {
                     self.hold(key, stored.clone());
+                    outcome.grants.iter().for_each(|grant| self.released.revert(&grant.address));
+                    outcome.grants.iter().for_each(|grant| self.search_again_from(grant.address));
                     return Ok(Outcome {
                         grants: stored.map(|stored| stored.grants).unwrap_or_default(),
                         ..outcome

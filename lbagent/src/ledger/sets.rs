@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use pontoon_proto::v1::{self, Origin};
-use pontoon_proto::{Invalid, Name, Node, Outcome, OwnerId, Refusal, Spec, limits, parse_all};
+use pontoon_proto::{
+    Invalid, Name, Node, Occupied, Outcome, OwnerId, Reason, Refusal, Spec, limits, parse_all,
+};
 
 use super::claim::{Claim, invalid};
 use super::{Contact, Error, Holding, Key, Ledger, Request};
@@ -18,7 +20,8 @@ pub struct Update {
     /// With what was wrong with its spec, if anything. Such an entry is kept as stored.
     claims: Vec<(Claim, Option<Refusal>)>,
     removed: Vec<Name>,
-    nodes: Option<Arc<[Node]>>,
+    nodes: Option<Vec<Node>>,
+    occupied: Option<Occupied>,
 }
 
 impl Update {
@@ -40,6 +43,8 @@ impl Update {
                 Err(mistake) => (None, Some(invalid(mistake.0))),
             };
             let claim = Claim {
+                keep: entry.keep.iter().filter_map(|setting| (*setting).try_into().ok()).collect(),
+                published_grants: parse_all(entry.published_grants)?,
                 uid: entry.uid,
                 published: entry.published.iter().filter_map(|address| address.parse().ok()).collect(),
                 pins: parse_all(entry.pins)?,
@@ -51,7 +56,8 @@ impl Update {
         Ok(Self {
             claims: update.entries.into_iter().map(claim).collect::<Result<_, _>>()?,
             removed: update.removed.iter().map(|name| name.parse()).collect::<Result<_, _>>()?,
-            nodes: update.nodes.map(Vec::<Node>::try_from).transpose()?.map(Into::into),
+            nodes: update.nodes.map(Vec::<Node>::try_from).transpose()?,
+            occupied: update.occupied.map(Occupied::try_from).transpose()?,
             generation: update.generation,
             complete: update.complete,
             owner,
@@ -77,8 +83,40 @@ impl Ledger {
                 "the agent has its limit of {limit} owners: remove old ones with `lbctl owner purge`"
             )));
         }
-        self.contacts.set(owner, Some(Contact { generation: self.generation(owner), at: seconds(request) }));
+        self.contacts.set(owner, Some(Contact { at: seconds(request), ..self.contact(owner) }));
         Ok(())
+    }
+
+    pub fn contact(&self, owner: &OwnerId) -> Contact {
+        self.contacts.get(owner).cloned().unwrap_or_default()
+    }
+
+    fn set_nodes(&mut self, owner: &OwnerId, mut nodes: Vec<Node>, request: Request) {
+        self.refused_nodes.remove(owner);
+        for node in nodes.iter_mut().filter(|_| request.scoped) {
+            node.addresses.retain(|address| {
+                let Err(cause) = self.policy.check_scoped_backend(*address) else { return true };
+                // An address of a family that has no VIPs would get no traffic anyway.
+                if self.policy.outside.iter().any(|network| network.addr().is_ipv4() == address.is_ipv4()) {
+                    let message =
+                        format!("node {} of owner {owner} gets no traffic, since {cause}", node.name);
+                    self.refused_nodes.insert(owner.clone(), message);
+                }
+                false
+            });
+        }
+        self.end_drains_of_departed(owner, &nodes, request);
+        self.nodes.set(owner, Some(nodes.into()));
+    }
+
+    fn set_occupied(&mut self, owner: &OwnerId, mut occupied: Occupied) {
+        for addresses in [&mut occupied.by_nodes, &mut occupied.by_services] {
+            addresses.retain(|address| self.policy.check_network(*address).is_ok());
+        }
+        let occupied = (occupied != Occupied::default()).then(|| Arc::new(occupied));
+        if self.occupied.set(owner, occupied.clone()) != occupied {
+            self.index_occupied();
+        }
     }
 
     fn keys_of(&self, owner: &OwnerId, wanted: impl Fn(&Key, &Holding) -> bool) -> Vec<Key> {
@@ -97,22 +135,37 @@ impl Ledger {
             let listed: HashSet<_> = update.claims.iter().map(|(claim, _)| &claim.key).collect();
             gone.extend(self.keys_of(owner, |key, _| !listed.contains(key)));
         }
+        self.waiting.retain(|key, _| !(update.complete && key.owner == *owner));
         for key in gone {
+            self.waiting.remove(&key);
             if self.holdings.get(&key).is_some_and(|holding| holding.origin == Origin::Set) {
                 self.hold(&key, None);
             }
         }
         if let Some(nodes) = &update.nodes {
-            self.nodes.set(owner, Some(nodes.clone()));
+            self.set_nodes(owner, nodes.clone(), request);
         }
+        if let Some(occupied) = &update.occupied {
+            self.set_occupied(owner, occupied.clone());
+        }
+        self.awaited.remove(owner);
         let mut outcomes = self.claim_all(update.claims.iter().map(|(claim, _)| claim).collect(), request);
-        for (outcome, (_, mistake)) in outcomes.iter_mut().zip(&update.claims) {
+        for (outcome, (claim, mistake)) in outcomes.iter_mut().zip(&update.claims) {
+            let is_unserved = outcome.grants.len() < claim.published.len();
+            let is_cause = |it: &&Refusal| {
+                it.reason == Reason::AddressConflict || (is_unserved && it.reason > Reason::Recovering)
+            };
+            match outcome.refusals.iter().find(is_cause) {
+                Some(cause) => self.waiting.insert(claim.key.clone(), cause.message.clone()),
+                None => self.waiting.remove(&claim.key),
+            };
             outcome.refusals.extend(mistake.clone());
         }
         // Offering a refused entry again writes nothing.
         if update.complete || !update.removed.is_empty() || self.is_changed() {
             let generation = update.generation.max(self.generation(owner));
-            self.contacts.set(owner, Some(Contact { generation, at: seconds(request) }));
+            self.contacts
+                .set(owner, Some(Contact { generation, at: seconds(request), ..self.contact(owner) }));
         }
         outcomes
     }
@@ -152,7 +205,12 @@ impl Ledger {
         let mut order: Vec<_> = (0..claims.len()).collect();
         order.sort_by_key(|place| {
             let claim = claims[*place];
-            (claim.pins.is_empty(), claim.published.is_empty(), !asks(claim))
+            (
+                claim.pins.is_empty(),
+                claim.published_grants.is_empty(),
+                claim.published.is_empty(),
+                !asks(claim),
+            )
         });
         let mut outcomes = vec![Outcome::default(); claims.len()];
         // Twice, since an entry may need what a later one gives up.
@@ -186,13 +244,14 @@ impl Ledger {
     }
 
     pub fn export_set(&self, owner: &OwnerId) -> v1::OwnerSet {
-        let contact = self.contacts.get(owner).copied().unwrap_or_default();
+        let contact = self.contact(owner);
         let nodes =
             self.nodes.get(owner).into_iter().flat_map(|nodes| nodes.iter()).map(Into::into).collect();
         let holdings = self.holdings_of(owner).filter(|(_, holding)| holding.origin != Origin::Written);
         v1::OwnerSet {
             owner: Some(v1::OwnerState { nodes, ..contact.message(owner) }),
             holdings: holdings.map(|(key, holding)| holding.message(key)).collect(),
+            occupied: self.occupied.get(owner).map(|occupied| occupied.as_ref().into()),
         }
     }
 
@@ -216,6 +275,7 @@ impl Ledger {
                 self.hold(&key, None);
             }
             self.nodes.set(&owner, Some(Vec::<Node>::try_from(v1::NodeSet { nodes: state.nodes })?.into()));
+            self.set_occupied(&owner, set.occupied.unwrap_or_default().try_into()?);
             self.contacts.set(&owner, Some(contact));
         }
         // Last, since an address may have passed from one of these owners to another.
@@ -226,13 +286,20 @@ impl Ledger {
     }
 
     /// Marks an owner's set as changed by an administrator, so that peers that were away copy it.
-    fn advance(&mut self, owner: &OwnerId, at: i64, request: Request) {
+    fn advance(&mut self, owner: &OwnerId, request: Request) {
         let generation = request.now.max(self.generation(owner).saturating_add(1));
-        self.contacts.set(owner, Some(Contact { generation, at }));
+        self.contacts.set(owner, Some(Contact { generation, ..self.contact(owner) }));
     }
 
-    fn last_contact(&self, owner: &OwnerId) -> i64 {
-        self.contacts.get(owner).map_or(0, |contact| contact.at)
+    /// Forgets all about an owner but its generation.
+    fn retire(&mut self, owner: &OwnerId, request: Request) {
+        self.set_nodes(owner, Vec::new(), request);
+        self.nodes.set(owner, None);
+        self.set_occupied(owner, Occupied::default());
+        self.awaited.remove(owner);
+        self.waiting.retain(|key, _| key.owner != *owner);
+        self.contacts.set(owner, Some(Contact { generation: self.generation(owner), ..Contact::default() }));
+        self.advance(owner, request);
     }
 
     fn check_known(&self, owner: &OwnerId) -> Result<(), Error> {
@@ -260,11 +327,10 @@ impl Ledger {
             self.hold(key, None);
         }
         if only_inherited {
-            self.advance(owner, self.last_contact(owner), request);
+            self.advance(owner, request);
         } else {
             self.erase_entries_of(owner, request);
-            self.nodes.set(owner, None);
-            self.advance(owner, 0, request);
+            self.retire(owner, request);
         }
         Ok(keys.into_iter().map(|key| key.name).collect())
     }
@@ -279,7 +345,7 @@ impl Ledger {
             )));
         }
         let nodes = |owner| self.nodes.get(owner).map_or(&[][..], |nodes| nodes);
-        let same_cluster = nodes(from).iter().any(|node| nodes(to).contains(node));
+        let same_cluster = nodes(from).iter().any(|node| nodes(to).iter().any(|other| node.is_same(other)));
         let keys = self.keys_of(from, |_, holding| holding.origin != Origin::Written);
         for key in &keys {
             let heir = Key { owner: to.clone(), name: key.name.clone() };
@@ -297,9 +363,8 @@ impl Ledger {
             self.hold(key, None);
             self.hold(&heir, inherited);
         }
-        self.nodes.set(from, None);
-        self.advance(from, 0, request);
-        self.advance(to, self.last_contact(to), request);
+        self.retire(from, request);
+        self.advance(to, request);
         Ok(keys.into_iter().map(|key| key.name).collect())
     }
 }

@@ -19,7 +19,10 @@ pub struct Tenant<'a> {
 #[derive(Clone, Copy)]
 pub enum Right {
     None,
+    /// Users have been told that it is there.
     Published,
+    /// It is served there, and its sharing key has changed.
+    Rekeyed,
     /// It is served there already, on unchanged terms.
     Resident,
 }
@@ -37,12 +40,6 @@ impl<'a> Tenant<'a> {
         invited || (same_key && self.key.owner == other.key.owner)
     }
 
-    /// An entry without a spec cannot show its sharing key, and must not lose its address for that.
-    fn may_have_shared(self, other: Tenant) -> bool {
-        let unknown = other.spec.is_none() || (self.spec.is_none() && other.sharing_key().is_some());
-        unknown && self.key.owner == other.key.owner
-    }
-
     fn clash(self, other: Tenant) -> Option<&'a Listener> {
         let taken: HashSet<_> = other.spec?.listeners.iter().map(|port| (port.protocol, port.port)).collect();
         self.spec?.listeners.iter().find(|port| taken.contains(&(port.protocol, port.port)))
@@ -52,7 +49,10 @@ impl<'a> Tenant<'a> {
     fn describe(self, other: Tenant) -> String {
         if self.key.owner == other.key.owner {
             other.key.name.to_string()
-        } else if self.key.owner.is_builtin() || other.key.owner.is_builtin() {
+        } else if self.key.owner.is_builtin()
+            || other.key.owner.is_builtin()
+            || self.key.owner.scope() == other.key.owner.scope()
+        {
             other.key.to_string()
         } else {
             "a load balancer of another owner".into()
@@ -99,9 +99,13 @@ impl Ledger {
         let others = self.others_at(address, tenant.key);
         let needs_consent = |other: Tenant| match right {
             Right::Resident => false,
-            Right::Published if tenant.may_have_shared(other) => false,
+            // Only a controller writes a status, so entries that arrive with one address have shared it before.
+            Right::Published if tenant.key.owner == other.key.owner => false,
+            Right::Rekeyed if tenant.key.owner == other.key.owner && other.spec.is_none() => false,
             // An administrator's entry may return to the address that its guests are on.
-            Right::Published | Right::None => !(tenant.key.owner.is_builtin() && tenant.admits(other)),
+            Right::Published | Right::Rekeyed | Right::None => {
+                !(tenant.key.owner.is_builtin() && tenant.admits(other))
+            }
         };
         if let Some((other, _)) = others.iter().find(|(other, _)| needs_consent(*other))
             && !self.is_invited(tenant, address)
@@ -125,7 +129,9 @@ impl Ledger {
         }
         let mut stale = Vec::new();
         for (other, serial) in self.others_at(address, tenant.key) {
-            let same_tenure = serial == grant.serial && !grant.is_provisional() && !scoped;
+            let same_tenure = serial == grant.serial
+                && !grant.is_provisional()
+                && (!scoped || other.key.owner == tenant.key.owner);
             let agreed = resident || same_tenure || invited || tenant.admits(other);
             let verdict =
                 if agreed { tenant.check_ports(other, address) } else { Err(tenant.taken(other, address)) };

@@ -40,6 +40,13 @@ impl<K: Ord + Clone, V: Clone + PartialEq> Tracked<K, V> {
         })
     }
 
+    /// Undoes the changes to one key.
+    pub fn revert(&mut self, key: &K) {
+        if let Some(old) = self.before.get(key).cloned() {
+            self.set(key, old);
+        }
+    }
+
     pub fn keep(&mut self) {
         self.before.clear();
     }

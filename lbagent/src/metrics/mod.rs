@@ -66,7 +66,10 @@ async fn answer(agent: &Agent, request: Request<Incoming>) -> Response<String> {
 
 async fn scrape(agent: &Agent) -> anyhow::Result<String> {
     let itself = Caller(agent.pki.identity());
+    let usage = *agent.usage.borrow();
     let snapshot = page::Snapshot {
+        faults: agent.faults.all().into_keys().collect(),
+        usage,
         status: reports::status(agent, &itself).await,
         balancers: reports::list(agent, &itself, v1::ListRequest::default()).await?.balancers,
         server_expiry: itself.0.not_after.as_second(),

@@ -12,6 +12,8 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 
+use crate::agent::{Fault, Usage};
+
 type Labels = Vec<(&'static str, String)>;
 
 /// What the agent counts itself, as changes go by.
@@ -29,6 +31,8 @@ impl Default for Commits {
 pub struct Snapshot {
     pub status: v1::AgentStatus,
     pub balancers: Vec<v1::Balancer>,
+    pub faults: Vec<Fault>,
+    pub usage: Usage,
     pub server_expiry: i64,
     pub certificates: v1::CertificateList,
 }
@@ -67,6 +71,7 @@ impl Page {
 pub fn render(snapshot: &Snapshot, commits: &Commits) -> Result<String, fmt::Error> {
     let mut page = Page(Registry::with_prefix("pontoon"));
     agent(&mut page, &snapshot.status, commits);
+    health(&mut page, snapshot);
     certificates(&mut page, snapshot);
     balancers(&mut page, &snapshot.balancers);
     let mut text = String::new();
@@ -117,6 +122,22 @@ fn agent(page: &mut Page, status: &v1::AgentStatus, commits: &Commits) {
     let controllers = status.owners.iter().filter(|owner| owner.last_contact != 0);
     let connected = controllers.map(|owner| (vec![("owner", owner.id.clone())], owner.connected));
     page.gauges("owner_connected", "1 while an owner's controller is connected", connected);
+}
+
+fn health(page: &mut Page, Snapshot { status, faults, usage, .. }: &Snapshot) {
+    let faults = Fault::ALL.map(|fault| (vec![("kind", fault.label().into())], faults.contains(&fault)));
+    page.gauges(
+        "agent_fault",
+        "1 while the agent has this kind of fault, which lbctl status explains",
+        faults,
+    );
+    let help = "Load balancers that do not carry traffic as written, which lbctl status names";
+    page.gauge("agent_balancers_not_serving", help, status.not_serving.len());
+    page.gauge("conntrack_entries", "Entries in the connection table", usage.connections);
+    page.gauge("conntrack_entries_limit", "The size of the connection table", usage.connection_limit);
+    let help = "SNAT ports in use towards the busiest destination; 0 below 1,000 connections";
+    page.gauge("snat_ports_used", help, usage.snat_ports);
+    page.gauge("snat_ports", "SNAT ports that there are for each destination", Usage::SNAT_PORTS);
 }
 
 fn certificates(page: &mut Page, snapshot: &Snapshot) {
@@ -218,6 +239,8 @@ mod tests {
                 listeners: vec![listener],
                 ..v1::Balancer::default()
             }],
+            faults: vec![Fault::Store],
+            usage: Usage::default(),
             server_expiry: 1,
             certificates: v1::CertificateList {
                 issued: vec![certificate("2", 20), certificate("1", 10), certificate("3", 30)],
@@ -228,6 +251,7 @@ mod tests {
         for line in [
             r#"pontoon_agent_role{role="standby"} 1"#,
             r#"pontoon_agent_role{role="active"} 0"#,
+            r#"pontoon_agent_fault{kind="store"} 1"#,
             r#"pontoon_client_certificate_expiry_timestamp_seconds{subject="a\"} 1\nforged{b=\"",owner=""} 20"#,
             r#"pontoon_listener_received_bytes_total{owner="a",name="default/dns",address="192.0.2.10",protocol="UDP",port="53"} 42"#,
         ] {

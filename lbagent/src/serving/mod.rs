@@ -7,14 +7,14 @@ mod report;
 mod tests;
 mod watches;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use pontoon_proto::{Listener, Node, OwnerId, Spec, v1};
-use tokio::sync::{mpsc, oneshot};
+use pontoon_proto::{Listener, Node, OwnerId, Reason, Refusal, Spec, v1};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::Instant;
 use tracing::warn;
 
@@ -22,8 +22,8 @@ use self::model::Model;
 use self::plan::Plan;
 use crate::health::{self, Interest, Probe, Verdict};
 use crate::kernel::layout::Layout;
-use crate::kernel::{self, Kernel, ServerState};
-use crate::ledger::Key;
+use crate::kernel::{self, Kernel, Refusals, ServerState};
+use crate::ledger::{Drain, Key};
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
@@ -44,10 +44,17 @@ pub struct Changes {
     /// `None` removes one. Within one batch an address and port may pass from one key to another.
     pub balancers: Vec<(Key, Option<Balancer>)>,
     pub nodes: Vec<(OwnerId, Vec<Node>)>,
-    /// All that are drained: names, or addresses without a port. `None` leaves them as they are.
-    pub drains: Option<BTreeSet<String>>,
+    /// All that are drained. `None` leaves them as they are.
+    pub drains: Option<BTreeSet<Drain>>,
     /// Every load balancer has been named by now, so whatever else the kernel carries may be removed.
     pub complete: bool,
+}
+
+/// Why load balancers carry no traffic as written.
+#[derive(Debug, Default)]
+pub struct Problems {
+    pub refused_by_kernel: BTreeMap<Key, Refusal>,
+    pub lacking_backends: BTreeMap<Key, Refusal>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -63,6 +70,8 @@ pub enum Error {
 pub struct Serving {
     kernel: Kernel,
     requests: mpsc::UnboundedSender<Request>,
+    /// Up to date for a change by the time that [`Self::apply`] returns.
+    pub problems: watch::Receiver<Problems>,
 }
 
 enum Request {
@@ -74,15 +83,18 @@ impl Serving {
     pub fn start(kernel: Kernel) -> Self {
         let (requests, receiver) = mpsc::unbounded_channel();
         let (interests, verdicts) = health::start(kernel.clone());
+        let (publisher, problems) = watch::channel(Problems::default());
         let worker = Worker {
             kernel: kernel.clone(),
             model: Model::default(),
             interests,
             knowledge: Knowledge::Partial,
             retry: None,
+            refusals: Refusals::new(),
+            problems: publisher,
         };
         tokio::spawn(worker.run(receiver, verdicts));
-        Self { kernel, requests }
+        Self { kernel, requests, problems }
     }
 
     pub(crate) fn layout(&self) -> &Layout {
@@ -130,6 +142,8 @@ struct Worker {
     interests: mpsc::UnboundedSender<Interest>,
     knowledge: Knowledge,
     retry: Option<Instant>,
+    refusals: Refusals,
+    problems: watch::Sender<Problems>,
 }
 
 impl Worker {
@@ -138,7 +152,8 @@ impl Worker {
         mut requests: mpsc::UnboundedReceiver<Request>,
         mut verdicts: mpsc::UnboundedReceiver<(Probe, Verdict)>,
     ) {
-        let mut heard = Vec::new();
+        let (mut heard, mut recheck) = (Vec::new(), tokio::time::interval(RETRY_AFTER));
+        recheck.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             let retry = self.retry;
             tokio::select! {
@@ -153,6 +168,7 @@ impl Worker {
                 },
                 1.. = verdicts.recv_many(&mut heard, usize::MAX) => self.model.hear(heard.drain(..)),
                 () = tokio::time::sleep_until(retry.unwrap_or_else(Instant::now)), if retry.is_some() => {}
+                _ = recheck.tick(), if !self.refusals.is_empty() => self.recheck_refusals().await,
             }
             if let Err(error) = self.settle().await {
                 warn!(error = &error as &dyn std::error::Error, "cannot update the kernel; trying again");
@@ -180,7 +196,37 @@ impl Worker {
     async fn settle(&mut self) -> Result<(), kernel::Error> {
         let result = self.update_kernel().await;
         self.retry = result.is_err().then(|| Instant::now() + RETRY_AFTER);
+        self.publish_problems();
         result
+    }
+
+    /// The kernel's worker tries again by itself.
+    async fn recheck_refusals(&mut self) {
+        if let Ok(states) = self.kernel.observe(self.refusals.keys().copied().collect()).await {
+            self.refusals =
+                states.into_iter().filter_map(|(key, state)| Some((key, state.refusal?))).collect();
+        }
+    }
+
+    fn publish_problems(&mut self) {
+        let lacks = self.model.take_lacks();
+        let refusals = self.refusals.iter().filter_map(|(server, cause)| {
+            let message = format!("the kernel refuses {server}: {cause}");
+            Some((
+                self.model.holder(server)?.clone(),
+                Refusal { family: None, reason: Reason::NotServing, message },
+            ))
+        });
+        let refusals: BTreeMap<_, _> = refusals.collect();
+        self.problems.send_if_modified(|problems| {
+            let mut changed =
+                std::mem::replace(&mut problems.refused_by_kernel, refusals) != problems.refused_by_kernel;
+            for (key, lack) in lacks {
+                changed |= problems.lacking_backends.remove(&key) != lack;
+                problems.lacking_backends.extend(lack.map(|lack| (key, lack)));
+            }
+            changed
+        });
     }
 
     async fn update_kernel(&mut self) -> Result<(), kernel::Error> {
@@ -193,10 +239,19 @@ impl Worker {
         }
         let (changes, interest) = self.model.replan(&inherited);
         let is_due = !changes.is_empty() || self.retry.is_some();
-        let applied = if is_due { self.kernel.apply(changes).await.map(drop) } else { Ok(()) };
+        let touched = Vec::from_iter(changes.iter().map(|(key, _)| *key));
+        let applied = if is_due { self.kernel.apply(changes).await } else { Ok(Refusals::new()) };
         // Only now, since no verdict could be used before. The prober ends only when this sender is dropped.
         let _ = self.interests.send(interest);
-        applied?;
+        touched.iter().for_each(|key| drop(self.refusals.remove(key)));
+        match applied {
+            Ok(refusals) => self.refusals.extend(refusals),
+            Err(error) => {
+                // What the kernel makes of them shows only once it takes changes again.
+                self.refusals.extend(touched.into_iter().map(|key| (key, error.to_string())));
+                return Err(error);
+            }
+        }
         if self.knowledge == Knowledge::Complete {
             self.kernel.prune_unknown().await?;
             self.knowledge = Knowledge::Enforced;

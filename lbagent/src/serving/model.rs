@@ -1,28 +1,32 @@
 //! All that is to be served, with the indexes that let a change replan only what it touches. No I/O.
 
+use std::collections::BTreeSet;
 use std::mem;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use pontoon_proto::{Node, OwnerId};
+use pontoon_proto::{Node, OwnerId, Refusal};
 use tracing::{info, warn};
 
-use super::plan::{Drains, Facts, Plan, Weights, server_key};
+use super::plan::{Facts, Plan, Weights, server_key};
 use super::watches::{PanelId, Watches};
 use super::{Balancer, Changes, Key};
 use crate::health::{Interest, Probe, Verdict};
 use crate::kernel::{self, ServerKey, VirtualServer};
+use crate::ledger::Drain;
 
 #[derive(Debug, Default)]
 pub struct Model {
     balancers: HashMap<Key, Balancer>,
     nodes: HashMap<OwnerId, Vec<Node>>,
-    drains: Drains,
+    drains: BTreeSet<Drain>,
     /// Balancers whose plan may be out of date.
     stale: HashSet<Key>,
     footprints: HashMap<Key, Footprint>,
     servers: HashMap<ServerKey, Server>,
     watches: Watches,
+    /// The balancers that were planned since the last call of [`Self::take_lacks`].
+    lacks: HashMap<Key, Option<Refusal>>,
 }
 
 /// What a balancer's last plan uses.
@@ -60,7 +64,7 @@ impl Model {
                 };
             }
         }
-        if let Some(drains) = changes.drains.map(Drains::new).filter(|drains| *drains != self.drains) {
+        if let Some(drains) = changes.drains.filter(|drains| *drains != self.drains) {
             self.drains = drains;
             self.stale.extend(self.balancers.keys().cloned());
         } else if !owners.is_empty() {
@@ -85,6 +89,7 @@ impl Model {
         let (mut changes, mut vacated) = (Vec::new(), Vec::new());
         for key in mem::take(&mut self.stale) {
             let plans = self.plans(&key, inherited);
+            self.lacks.insert(key.clone(), self.lack(&key, &plans));
             let (mut servers, mut probes) = (Vec::with_capacity(plans.len()), Vec::new());
             for plan in plans {
                 servers.push(plan.key);
@@ -113,6 +118,23 @@ impl Model {
         (changes, self.watches.take_interest())
     }
 
+    fn lack(&self, key: &Key, plans: &[Plan]) -> Option<Refusal> {
+        let listeners = self.balancers.get(key)?.listeners().zip(plans);
+        let lacks = listeners.filter_map(|((_, listener), plan)| Some((plan.lack(listener)?, plan.key)));
+        let ((reason, cause), server) = lacks.max_by_key(|((reason, _), _)| *reason)?;
+        let message = format!("on {server}, {cause}: `lbctl get {}` shows each one", key.name);
+        Some(Refusal { family: None, reason, message })
+    }
+
+    /// For each balancer that has been planned anew, why it lacks working backends.
+    pub fn take_lacks(&mut self) -> HashMap<Key, Option<Refusal>> {
+        mem::take(&mut self.lacks)
+    }
+
+    pub fn holder(&self, server: &ServerKey) -> Option<&Key> {
+        self.servers.get(server).map(|server| &server.holder)
+    }
+
     /// Records a plan as sent, and returns its virtual server if the kernel has another.
     fn adopt(&mut self, key: &Key, plan: &Plan) -> Option<Arc<VirtualServer>> {
         let sent = plan.virtual_server(&self.balancers.get(key)?.spec);
@@ -136,6 +158,7 @@ impl Model {
         let Some(balancer) = self.balancers.get(key) else { return Vec::new() };
         let facts = Facts {
             nodes: self.nodes_of(&key.owner),
+            owner: &key.owner,
             drains: &self.drains,
             verdict: &|probe| self.watches.verdict(probe),
             weights: &|server| {

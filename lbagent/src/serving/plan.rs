@@ -5,41 +5,33 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
-use pontoon_proto::{Backends, Check, Family, Listener, Name, Node, Protocol, Scheduler, Spec};
+use pontoon_proto::{
+    Backends, Check, Family, Listener, Name, Node, OwnerId, Protocol, Reason, Scheduler, Spec,
+};
 
 use crate::health::{Fault, KUBE_PROXY_PORT, Method, Probe, Verdict};
 use crate::kernel::{ServerKey, VirtualServer};
+use crate::ledger::Drain;
 
 pub type Weights = BTreeMap<SocketAddr, u16>;
 
 /// `sh` deals its 256 slots out in runs as long as the weights, so large ones would leave later backends none.
 const SOURCE_HASH_TOTAL: u64 = 32;
 
-/// The backends that an administrator has taken out.
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Drains {
-    names: BTreeSet<String>,
-    addresses: BTreeSet<IpAddr>,
-}
-
-impl Drains {
-    pub fn new(names: BTreeSet<String>) -> Self {
-        Self { addresses: names.iter().filter_map(|name| name.parse().ok()).collect(), names }
-    }
-
-    fn cover(&self, name: Option<&Name>, addresses: &[IpAddr]) -> bool {
-        name.is_some_and(|name| self.names.contains(name.as_str()))
-            || addresses.iter().any(|address| self.addresses.contains(address))
-    }
-}
-
 /// All that a plan depends on besides the spec.
 pub struct Facts<'a> {
     pub nodes: &'a [Node],
-    pub drains: &'a Drains,
+    pub owner: &'a OwnerId,
+    pub drains: &'a BTreeSet<Drain>,
     pub verdict: &'a dyn Fn(&Probe) -> Verdict,
     /// What the kernel has now. It stands in for verdicts that have not come yet, as after a restart.
     pub weights: &'a dyn Fn(&ServerKey) -> Option<&'a Weights>,
+}
+
+impl Facts<'_> {
+    fn is_drained(&self, name: Option<&Name>, addresses: &[IpAddr]) -> bool {
+        self.drains.iter().any(|drain| drain.covers(self.owner, name, addresses))
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -66,6 +58,12 @@ pub enum Standing {
     Failing(Probe, Fault, bool),
     ZeroWeight,
     Drained,
+}
+
+impl Backend {
+    pub fn lacks_endpoints(&self) -> bool {
+        matches!(self.standing, Standing::Failing(_, Fault::NoEndpoints, _))
+    }
 }
 
 impl fmt::Display for Standing {
@@ -201,6 +199,25 @@ impl Plan {
         }
     }
 
+    /// Why connections find no working backend, if that is so. A port without targets is as it was written.
+    pub fn lack(&self, listener: &Listener) -> Option<(Reason, &'static str)> {
+        let has_no_targets = self.backends.is_empty() && matches!(listener.backends, Backends::Targets(_));
+        if self.failing_open {
+            Some((Reason::NoBackends, "every backend fails its health check"))
+        } else if has_no_targets || self.any(|_, backend| backend.weight > 0) {
+            None
+        } else if self.any(|_, backend| backend.standing == Standing::Unprobed) {
+            Some((Reason::CheckingBackends, "no backend has been checked yet"))
+        } else if self.any(|_, backend| backend.lacks_endpoints()) {
+            Some((
+                Reason::NoBackends,
+                "there is no backend, since no node has a ready pod of this Local Service",
+            ))
+        } else {
+            Some((Reason::NoBackends, "there is no backend that is healthy and not drained"))
+        }
+    }
+
     /// A failing backend stays at weight 0 and keeps its connections: the check may be wrong, or the fault brief.
     /// A drained one leaves, which starts its drain timeout.
     pub fn virtual_server(&self, spec: &Spec) -> VirtualServer {
@@ -232,7 +249,7 @@ fn candidates<'a>(
             .filter_map(|node| {
                 let address = node.addresses.iter().find(|address| Family::of(**address) == family)?;
                 let name = Some(&node.name);
-                Some((SocketAddr::new(*address, *port), name, 1, facts.drains.cover(name, &node.addresses)))
+                Some((SocketAddr::new(*address, *port), name, 1, facts.is_drained(name, &node.addresses)))
             })
             .collect(),
         Backends::Targets(targets) => targets
@@ -240,7 +257,7 @@ fn candidates<'a>(
             .filter(|target| Family::of(target.address.ip()) == family)
             .map(|target| {
                 let name = target.name.as_ref();
-                (target.address, name, target.weight, facts.drains.cover(name, &[target.address.ip()]))
+                (target.address, name, target.weight, facts.is_drained(name, &[target.address.ip()]))
             })
             .collect(),
     }

@@ -20,6 +20,10 @@ pub fn listener(plan: &Plan, server: &ServerState, with_backends: bool) -> v1::L
         serving: plan.backends.iter().filter(serves).count().try_into().unwrap_or(u32::MAX),
         total: plan.backends.len().try_into().unwrap_or(u32::MAX),
         failing_open: plan.failing_open,
+        without_endpoints: (plan.backends.values().filter(|it| it.weight == 0 && it.lacks_endpoints()))
+            .count()
+            .try_into()
+            .unwrap_or(u32::MAX),
         counters: Some(counters(server.counters, server.backends.values())),
         backends: backends.map(|address| backend(address, plan, server)).collect(),
     }

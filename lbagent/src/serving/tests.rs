@@ -33,13 +33,14 @@ fn ip(node: u8) -> IpAddr {
 fn nodes(numbers: impl IntoIterator<Item = u8>) -> Changes {
     let node = |n| Node {
         name: format!("node{n}").parse().unwrap(),
+        uid: String::new(),
         addresses: vec![ip(n), format!("2001:db8:1::{n}").parse().unwrap()],
     };
     Changes { nodes: vec![(OwnerId::lbctl(), numbers.into_iter().map(node).collect())], ..Changes::default() }
 }
 
 fn drains(names: &[&str]) -> Changes {
-    Changes { drains: Some(names.iter().map(ToString::to_string).collect()), ..Changes::default() }
+    Changes { drains: Some(names.iter().map(|name| (*name).into()).collect()), ..Changes::default() }
 }
 
 fn balancer(vip: u8, check: Check, edit: impl FnOnce(&mut Spec)) -> Balancer {

@@ -1,12 +1,12 @@
 //! The tables of format 1.
 
-use pontoon_proto::{Invalid, Node, v1};
+use pontoon_proto::{Invalid, Node, Occupied, v1};
 use prost::Message;
 use redb::{
     Database, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition, TableError, WriteTransaction,
 };
 
-use crate::ledger::{Changes, Contact, Holding, Meta, Record, Standing};
+use crate::ledger::{Changes, Contact, Holding, Meta, Record, Release, Standing};
 
 type Table = TableDefinition<'static, &'static str, &'static [u8]>;
 
@@ -19,6 +19,18 @@ const OWNERS: Table = TableDefinition::new("owners");
 /// `NodeSet`, by owner.
 const NODES: Table = TableDefinition::new("nodes");
 const RECORDS: Table = TableDefinition::new("records");
+/// `Occupied`, by owner.
+const OCCUPIED: Table = TableDefinition::new("occupied");
+/// [`StoredRelease`], by address.
+const RELEASED: Table = TableDefinition::new("released");
+
+#[derive(Message)]
+struct StoredRelease {
+    #[prost(uint64, tag = "1")]
+    serial: u64,
+    #[prost(uint64, tag = "2")]
+    order: u64,
+}
 
 #[derive(Message)]
 struct StoredMeta {
@@ -52,7 +64,7 @@ pub fn write(database: &Database, changes: &Changes) -> Result<(), redb::Error> 
     let owners = changes
         .contacts
         .iter()
-        .map(|(id, contact)| (id.to_string(), contact.map(|contact| contact.message(id))));
+        .map(|(id, contact)| (id.to_string(), contact.as_ref().map(|contact| contact.message(id))));
     put(&transaction, OWNERS, owners)?;
     let nodes = changes.nodes.iter().map(|(id, nodes)| {
         (
@@ -66,6 +78,16 @@ pub fn write(database: &Database, changes: &Changes) -> Result<(), redb::Error> 
         .iter()
         .map(|(key, record)| (key.clone(), record.as_ref().map(|record| record.message(key))));
     put(&transaction, RECORDS, records)?;
+    let occupied = changes.occupied.iter();
+    put(
+        &transaction,
+        OCCUPIED,
+        occupied.map(|(id, it)| (id.to_string(), it.as_deref().map(v1::Occupied::from))),
+    )?;
+    let released = changes.released.iter().map(|(address, release)| {
+        (address.to_string(), release.map(|Release { serial, order }| StoredRelease { serial, order }))
+    });
+    put(&transaction, RELEASED, released)?;
     Ok(transaction.commit()?)
 }
 
@@ -112,6 +134,12 @@ pub fn read(database: &Database) -> Result<Changes, redb::Error> {
             Ok((id.parse()?, Vec::<Node>::try_from(set)?.into()))
         })?,
         records: rows(&transaction, RECORDS, |_, record| Record::parse(record))?,
+        occupied: rows(&transaction, OCCUPIED, |id, occupied: v1::Occupied| {
+            Ok((id.parse()?, Occupied::try_from(occupied)?.into()))
+        })?,
+        released: rows(&transaction, RELEASED, |address, StoredRelease { serial, order }| {
+            Ok((address.parse().map_err(|_| Invalid("no address".into()))?, Release { serial, order }))
+        })?,
     })
 }
 

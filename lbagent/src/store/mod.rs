@@ -4,6 +4,7 @@
 //! opened. Version 1 is `store.redb` (redb 5), whose values are protobuf messages of `pontoon.lb.v1`.
 
 mod encoding;
+pub mod revocations;
 #[cfg(test)]
 mod tests;
 
@@ -98,6 +99,14 @@ impl Store {
         let written = database.and_then(|database| encoding::write(&database, changes).map(|()| database));
         self.database = Some(written.map_err(|error| Error::of(&self.dir, error))?);
         Ok(())
+    }
+
+    /// Whether writes would succeed again. A change can need more room than the database has free.
+    pub fn try_writing(&mut self) -> Result<(), Error> {
+        let path = self.dir.join("probe");
+        let written = fs::write(&path, vec![0; CACHE_BYTES]);
+        written.and(fs::remove_file(path)).map_err(|error| Error::of(&self.dir, error.into()))?;
+        self.write(&Changes::default())
     }
 }
 

@@ -8,7 +8,11 @@ use crate::ledger::tests::{ADMIN, asking, entry, ip, key, member, owner, spec};
 /// Something of every kind that a store holds. The fixture of format 1 holds exactly this.
 fn sample() -> Changes {
     let mut ledger = member(0, 2);
-    let nodes = [Node { name: "node1".parse().unwrap(), addresses: vec![[198, 51, 100, 11].into()] }];
+    let nodes = [Node {
+        name: "node1".parse().unwrap(),
+        uid: String::new(),
+        addresses: vec![[198, 51, 100, 11].into()],
+    }];
     let reserved = v1::Entry { spec: None, ..entry(&spec("default/broken", 1), &[ip(13)]) };
     let update = v1::Update {
         generation: 7,
@@ -41,7 +45,8 @@ fn sample() -> Changes {
     ] {
         ledger.rule(decision, false, ADMIN);
     }
-    ledger.rule(Decision::Drained("node2".into()), true, ADMIN);
+    let tombstone = crate::ledger::Record { revision: ADMIN.now + 1, decision: None };
+    ledger.merge(vec![("drained node2".into(), tombstone)]);
     ledger.changes()
 }
 

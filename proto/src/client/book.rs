@@ -1,6 +1,6 @@
 //! What an owner wants, and what it concludes from the agents' answers. Nothing here does I/O.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use crate::{Entry, Family, Grant, Outcome, Reason, Refusal, v1};
@@ -10,7 +10,17 @@ use crate::{Entry, Family, Grant, Outcome, Reason, Refusal, v1};
 pub struct Report {
     /// The addresses to publish. Beside refusals, they are the last good state.
     pub addresses: Vec<IpAddr>,
+    /// For those of the addresses that the entry holds. Any other is published, and waits.
+    pub grants: Vec<Grant>,
     pub refusals: Vec<Refusal>,
+    /// Why the active agent passes no traffic for what it holds.
+    pub problem: Option<Refusal>,
+}
+
+impl Report {
+    pub fn holds(&self, address: IpAddr) -> bool {
+        self.grants.iter().any(|grant| grant.address == address)
+    }
 }
 
 /// The latest answer about one entry from each agent, by the agent's index.
@@ -35,7 +45,7 @@ impl Page {
     }
 
     /// Takes a new version of the entry, and says whether the agents need to hear of it.
-    pub fn rewrite(&mut self, entry: Entry) -> bool {
+    pub fn rewrite(&mut self, mut entry: Entry) -> bool {
         if entry.uid != self.entry.uid {
             *self = Self::new(entry);
             return true;
@@ -43,6 +53,10 @@ impl Page {
         // An agent that was away has an older spec stored, so ours is the one to keep.
         if entry.spec.is_none() && self.is_settled() {
             return false;
+        }
+        if let (Some(new), Some(old)) = (&mut entry.spec, &self.entry.spec) {
+            new.keep(&entry.keep, old);
+            entry.keep.retain(|setting| self.entry.keep.contains(setting));
         }
         let same_wishes = match (&entry.spec, &self.entry.spec) {
             (Some(new), Some(old)) => {
@@ -53,14 +67,31 @@ impl Page {
         if !same_wishes {
             self.pins.clear();
         }
-        let changed = entry.spec != self.entry.spec || self.report.is_none();
+        let before = (self.entry.spec != entry.spec || self.entry.keep != entry.keep, self.published());
         self.entry = entry;
-        changed
+        before.0 || before.1 != self.published() || self.report.is_none()
     }
 
-    /// Our own last report is newer than anything that the caller has read back.
-    fn published(&self) -> &[IpAddr] {
-        self.report.as_ref().map_or(&self.entry.published, |report| &report.addresses)
+    /// Gives up those of its addresses that are among these, and says whether there were any.
+    pub fn give_up(&mut self, addresses: &BTreeSet<IpAddr>) -> bool {
+        let concerned = self.published().iter().any(|address| addresses.contains(address));
+        self.entry.published.retain(|address| !addresses.contains(address));
+        self.pins.retain(|pin| !addresses.contains(&pin.address));
+        if let Some(report) = &mut self.report {
+            report.grants.retain(|grant| !addresses.contains(&grant.address));
+        }
+        concerned
+    }
+
+    /// What it holds by our own last report is newer than anything that the caller has read back.
+    fn published(&self) -> Vec<IpAddr> {
+        let held =
+            Vec::from_iter(self.report.iter().flat_map(|report| &report.grants).map(|grant| grant.address));
+        let is_open = |address: &&IpAddr| held.iter().all(|held| Family::of(*held) != Family::of(**address));
+        let waiting = self.entry.published.iter().filter(is_open);
+        let wanted =
+            |address: &&IpAddr| self.entry.spec.is_none() || self.families().contains(&Family::of(**address));
+        held.iter().chain(waiting.filter(wanted)).copied().collect()
     }
 
     /// Whether no agent can have a claim of its to weigh against a free address.
@@ -75,6 +106,14 @@ impl Page {
             spec: self.entry.spec.as_ref().map(Into::into),
             published: self.published().iter().map(IpAddr::to_string).collect(),
             pins: self.pins.iter().map(Into::into).collect(),
+            published_grants: (self.report.iter().flat_map(|report| &report.grants))
+                .chain(&self.entry.grants)
+                .filter(|grant| !grant.is_provisional())
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .map(Into::into)
+                .collect(),
+            keep: self.entry.keep.iter().map(|setting| (*setting).into()).collect(),
         }
     }
 
@@ -136,20 +175,18 @@ impl Page {
         if answers.is_empty() {
             return false;
         }
-        let mut report = Report::default();
+        let (mut report, published) = (Report::default(), self.published());
+        let held = |family| {
+            answers.values().filter_map(|outcome| outcome.grant(family)).max_by_key(|grant| grant.serial)
+        };
         if self.entry.spec.is_none() {
-            let refusals = || answers.values().flat_map(|outcome| &outcome.refusals);
-            let taken = |address: &IpAddr| {
-                refusals().any(|refusal| {
-                    refusal.reason == Reason::AddressTaken && refusal.family == Some(Family::of(*address))
-                })
-            };
-            report.addresses = self.published().iter().copied().filter(|address| !taken(address)).collect();
-            report.refusals.extend(refusals().max_by_key(|refusal| refusal.reason).cloned());
+            let grants = published.iter().filter_map(|address| held(Family::of(*address)));
+            report.grants = grants.filter(|grant| published.contains(&grant.address)).cloned().collect();
+            report.addresses.clone_from(&published);
+            let refusals = answers.values().flat_map(|outcome| &outcome.refusals);
+            report.refusals.extend(refusals.max_by_key(|refusal| refusal.reason).cloned());
         }
         for family in self.families() {
-            let held =
-                answers.values().filter_map(|outcome| outcome.grant(family)).max_by_key(|grant| grant.serial);
             let pin = self.pin(family);
             let refusals = answers.values().filter_map(|outcome| outcome.refusal(family));
             // With a pin, what counts is an agent's refusal to serve it, and not that it could not grant.
@@ -159,21 +196,11 @@ impl Page {
             if reason == Some(Reason::NotAsked) {
                 return false;
             }
-            // An address is withdrawn only by an agent that has the authority to.
-            let undecided = matches!(
-                reason,
-                Some(
-                    Reason::NotHome
-                        | Reason::Recovering
-                        | Reason::Invalid
-                        | Reason::AwaitsTransfer
-                        | Reason::NotServing
-                )
-            );
-            let published = self.published().iter().copied().find(|address| Family::of(*address) == family);
-            report
-                .addresses
-                .extend(pin.or(held).map(|grant| grant.address).or(published.filter(|_| undecided)));
+            let grant = pin.or(held(family));
+            // An address that users have been told stays, even while it cannot be served.
+            let waiting = published.iter().copied().find(|address| Family::of(*address) == family);
+            report.addresses.extend(grant.map(|grant| grant.address).or(waiting));
+            report.grants.extend(grant.cloned());
             if let Some(refusal) = refusal {
                 self.pins.retain(|pin| pin.family() != family);
                 if !report.refusals.contains(refusal) {
@@ -196,7 +223,7 @@ mod tests {
 
     fn entry(published: &[IpAddr]) -> Entry {
         let spec = Spec::new("web".parse().unwrap());
-        Entry { name: spec.name.clone(), uid: "1".into(), spec: Some(spec), published: published.into() }
+        Entry::new(spec.name.clone(), "1".into(), Some(spec), published.into())
     }
 
     fn granted(address: IpAddr, serial: u64) -> Outcome {
@@ -223,17 +250,35 @@ mod tests {
     }
 
     #[test]
-    fn a_published_address_stays_until_its_home_refuses_it() {
-        for (answer, addresses) in [
-            (granted(OLD, 0), vec![OLD]),
-            (refused(Reason::NotHome), vec![OLD]),
-            (refused(Reason::AddressTaken), vec![]),
-        ] {
+    fn a_published_address_that_cannot_be_served_stays_until_the_caller_drops_it() {
+        for answer in
+            [refused(Reason::NotHome), refused(Reason::AddressTaken), refused(Reason::OutsideNetwork)]
+        {
             let (mut page, answers) = (Page::new(entry(&[OLD])), Answers::from([(0, answer)]));
             page.learn(&answers);
             assert!(page.conclude(&answers) && !page.is_settled());
-            assert_eq!(page.report().unwrap().addresses, addresses);
+            assert_eq!(page.report().unwrap().addresses, [OLD]);
+            assert!(page.rewrite(entry(&[])) && page.is_new());
         }
+    }
+
+    #[test]
+    fn a_provisional_grant_serves_but_does_not_settle() {
+        let (mut page, answers) = (Page::new(entry(&[OLD])), Answers::from([(0, granted(OLD, 0))]));
+        page.learn(&answers);
+        assert!(page.conclude(&answers) && !page.is_settled());
+        assert!(page.report().unwrap().holds(OLD));
+    }
+
+    #[test]
+    fn a_kept_setting_has_its_last_good_value_whatever_an_agent_has_stored() {
+        let (mut good, mut bad) = (entry(&[]), entry(&[]));
+        good.spec.as_mut().unwrap().source_ranges = vec!["192.0.2.0/24".parse().unwrap()];
+        bad.keep = vec![crate::Setting::SourceRanges];
+        let mut page = Page::new(good);
+        page.rewrite(bad);
+        let sent = page.message();
+        assert_eq!((sent.spec.unwrap().source_ranges, sent.keep), (vec!["192.0.2.0/24".into()], vec![]));
     }
 
     #[test]

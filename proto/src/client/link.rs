@@ -1,17 +1,18 @@
 //! Keeps an owner's stream to one agent open and fenced.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
 use super::{CALL_TIMEOUT, Error, Group};
 use crate::v1::{own_reply, own_request};
-use crate::{Outcome, OwnerId, parse_all, v1};
+use crate::{Name, Outcome, OwnerId, Refusal, parse_all, v1};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
@@ -21,25 +22,63 @@ pub type Fence = Arc<dyn Fn() -> BoxFuture<'static, Result<(), String>> + Send +
 /// One accepted and fenced stream. It is never reconnected: a new stream is a new session.
 pub struct Session {
     pub generation: u64,
-    updates: mpsc::Sender<(v1::Update, oneshot::Sender<Vec<Outcome>>)>,
+    pub traffic: watch::Receiver<Traffic>,
+    pub updates: mpsc::UnboundedSender<(v1::Update, oneshot::Sender<Vec<Outcome>>)>,
 }
 
 impl Session {
-    /// One outcome for each entry, or `None` if the stream has ended.
-    pub async fn send(&self, update: v1::Update) -> Option<Vec<Outcome>> {
+    /// One outcome for each entry, or an error if the stream has ended.
+    pub fn send(&self, update: v1::Update) -> oneshot::Receiver<Vec<Outcome>> {
         let (answer, answered) = oneshot::channel();
-        self.updates.send((update, answer)).await.ok()?;
-        answered.await.ok()
+        drop(self.updates.send((update, answer)));
+        answered
     }
+}
+
+/// What an agent last said of the traffic.
+#[derive(Debug, Clone, Default)]
+pub struct Traffic {
+    /// What it has stored is what carries the traffic.
+    pub active: bool,
+    pub fault: Option<Refusal>,
+    pub problems: BTreeMap<Name, Refusal>,
+}
+
+impl Traffic {
+    pub fn problem(&self, name: &Name) -> Option<&Refusal> {
+        self.fault.as_ref().or(self.problems.get(name))
+    }
+
+    /// Returns whether anything is different.
+    fn update(&mut self, news: v1::Traffic) -> bool {
+        let fault = news.fault.map(Refusal::from);
+        let changed = self.active == news.standby || self.fault != fault || !news.problems.is_empty();
+        (self.active, self.fault) = (!news.standby, fault);
+        for v1::Problem { name, cause } in news.problems {
+            let Ok(name) = name.parse() else { continue };
+            match cause {
+                Some(cause) => self.problems.insert(name, cause.into()),
+                None => self.problems.remove(&name),
+            };
+        }
+        changed
+    }
+}
+
+pub enum News {
+    Connected(Session),
+    Lost(String),
+    /// The session's traffic has changed.
+    Traffic,
 }
 
 pub struct Link {
     pub group: Group,
     pub index: usize,
     pub owner: OwnerId,
+    pub cluster: Option<v1::Cluster>,
     pub fence: Fence,
-    /// Gets each new session, and the cause whenever there is none.
-    pub news: mpsc::UnboundedSender<(usize, Result<Session, String>)>,
+    pub news: mpsc::UnboundedSender<(usize, News)>,
 }
 
 impl Link {
@@ -52,7 +91,7 @@ impl Link {
                 tracing::warn!(owner = %self.owner, "{cause}");
             }
             last_cause.clone_from(&cause);
-            if self.news.send((self.index, Err(cause))).is_err() {
+            if self.news.send((self.index, News::Lost(cause))).is_err() {
                 return;
             }
             pause =
@@ -83,8 +122,28 @@ impl Link {
         }
     }
 
-    async fn answer(&self, replies: &mut Streaming<v1::OwnReply>) -> Result<own_reply::Kind, String> {
-        timeout(CALL_TIMEOUT, self.next(replies))
+    /// The next reply that answers a request. Notices on the way there are noted.
+    async fn next_answer(
+        &self,
+        replies: &mut Streaming<v1::OwnReply>,
+        traffic: &watch::Sender<Traffic>,
+    ) -> Result<own_reply::Kind, String> {
+        loop {
+            let notice = match self.next(replies).await? {
+                own_reply::Kind::Traffic(notice) => notice,
+                answer => return Ok(answer),
+            };
+            traffic.send_if_modified(|traffic| traffic.update(notice));
+            drop(self.news.send((self.index, News::Traffic)));
+        }
+    }
+
+    async fn answer(
+        &self,
+        replies: &mut Streaming<v1::OwnReply>,
+        traffic: &watch::Sender<Traffic>,
+    ) -> Result<own_reply::Kind, String> {
+        timeout(CALL_TIMEOUT, self.next_answer(replies, traffic))
             .await
             .map_err(|_| self.broken("it gave no answer in time"))?
     }
@@ -95,11 +154,13 @@ impl Link {
         let mut connection = self.group.connect(address).await.map_err(|error| self.describe(error))?;
         let (requests, outgoing) = mpsc::channel(1);
         // A failure to send shows up as the end of the replies, which have the reason.
-        let send = async |kind| drop(requests.send(v1::OwnRequest { kind: Some(kind) }).await);
-        send(own_request::Kind::Open(self.owner.to_string())).await;
+        let send = async |request| drop(requests.send(request).await);
+        let open = Some(own_request::Kind::Open(self.owner.to_string()));
+        send(v1::OwnRequest { kind: open, notices: true, cluster: self.cluster.clone() }).await;
+        let (traffic, watched) = watch::channel(Traffic::default());
         let opened = Group::reply(address, connection.own(ReceiverStream::new(outgoing))).await;
         let mut replies = opened.map_err(|error| self.describe(error))?;
-        let own_reply::Kind::Accepted(accepted) = self.answer(&mut replies).await? else {
+        let own_reply::Kind::Accepted(accepted) = self.answer(&mut replies, &traffic).await? else {
             return Err(self.broken("it did not accept the stream"));
         };
         // Only now: a leader that is confirmed after its acceptance is ended by any successor's stream.
@@ -114,8 +175,9 @@ impl Link {
                 accepted.members.len()
             );
         }
-        let (updates, mut queue) = mpsc::channel(1);
-        if self.news.send((self.index, Ok(Session { generation: accepted.generation, updates }))).is_err() {
+        let (updates, mut queue) = mpsc::unbounded_channel();
+        let session = Session { generation: accepted.generation, traffic: watched, updates };
+        if self.news.send((self.index, News::Connected(session))).is_err() {
             return Ok(());
         }
         loop {
@@ -124,12 +186,16 @@ impl Link {
                     Some(queued) => queued,
                     None => return Ok(()),
                 },
-                unasked = self.next(&mut replies) => return unasked.and(Err(self.broken("it spoke out of turn"))),
+                unasked = self.next_answer(&mut replies, &traffic) => return unasked.and(Err(self.broken("it spoke out of turn"))),
             };
             let expected = update.entries.len();
-            send(own_request::Kind::Update(update)).await;
-            let outcomes = match self.answer(&mut replies).await? {
-                own_reply::Kind::Applied(applied) if applied.outcomes.len() == expected => applied.outcomes,
+            send(v1::OwnRequest { kind: Some(own_request::Kind::Update(update)), ..Default::default() })
+                .await;
+            let outcomes = match self.answer(&mut replies, &traffic).await? {
+                own_reply::Kind::Applied(applied) if applied.outcomes.len() == expected => {
+                    traffic.send_if_modified(|traffic| traffic.update(applied.traffic.unwrap_or_default()));
+                    applied.outcomes
+                }
                 _ => return Err(self.broken("its answer does not fit the request")),
             };
             drop(

@@ -1,6 +1,7 @@
 //! Writing a single entry, as `lbctl` does.
 
 use futures::future::join_all;
+use tonic::Code;
 
 use super::{Error, Group};
 use crate::{Reason, v1};
@@ -14,8 +15,8 @@ impl Group {
         let (mut agents, mut errors) = (Vec::new(), Vec::new());
         let summon = async |address: &String| {
             let mut connection = self.connect(address).await?;
-            let name = Self::reply(address, connection.status(v1::Empty {})).await?.name;
-            Ok((name, address.clone(), connection))
+            let status = Self::reply(address, connection.status(v1::Empty {})).await?;
+            Ok((status, address.clone(), connection))
         };
         for result in join_all(self.addresses.iter().map(summon)).await {
             match result {
@@ -24,10 +25,17 @@ impl Group {
             }
         }
         // Every writer starts at the same agent, where the compare-and-swap then orders them.
-        agents.sort_by(|left, right| left.0.cmp(&right.0));
+        agents.sort_by(|left, right| left.0.write_order().cmp(&right.0.write_order()));
         let mut best: Option<(Reason, v1::WriteEntryReply)> = None;
         for (_, address, mut connection) in agents {
-            let reply = Self::reply(&address, connection.write_entry(request.clone())).await?;
+            let reply = match Self::reply(&address, connection.write_entry(request.clone())).await {
+                // It has stored nothing, so another may.
+                Err(error @ Error::Refused { code: Code::Unavailable, .. }) => {
+                    errors.push(error);
+                    continue;
+                }
+                reply => reply?,
+            };
             let refusals = reply.outcome.iter().flat_map(|outcome| &outcome.refusals);
             let Some(reason) = refusals.map(v1::Refusal::reason).max() else {
                 return Ok(reply);

@@ -8,9 +8,11 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ipnet::IpNet;
+
 use super::tree::{Content, Node};
 use super::{Document, Mistake, one_line, parse_duration};
-use crate::quoted;
+use crate::{parse_network, quoted};
 
 /// A place in a document, which may hold nothing.
 #[derive(Clone)]
@@ -143,6 +145,11 @@ impl<'a> Value<'a> {
         self.list().iter().filter_map(Self::parse).collect()
     }
 
+    /// CIDRs or single addresses.
+    pub fn networks(&self) -> Vec<IpNet> {
+        self.list().iter().filter_map(|item| item.check(parse_network(&item.text()?))).collect()
+    }
+
     /// The keys here. Nothing at all is an empty map.
     pub fn map(&self) -> Map<'a> {
         let mut map =
@@ -219,6 +226,21 @@ impl<'a> Map<'a> {
                 Value { key: self.path(key), found, ..self.place }
             }
         }
+    }
+
+    /// Whether the key is written, even with a blank value.
+    pub fn has(&self, key: &str) -> bool {
+        self.pairs.iter().any(|(name, _)| *name == normal(key))
+    }
+
+    /// As [`Self::get`], for a list that lets everybody in when it is empty. A blank is what a template leaves of
+    /// an unset variable, so it must not count as empty.
+    pub fn restriction(&self, key: &'static str) -> Value<'a> {
+        let value = self.get(key);
+        if self.has(key) && !value.is_list() && value.list().is_empty() {
+            value.mistake("is blank: fill it in, or write [] to let everybody in");
+        }
+        value
     }
 
     /// Lets keys pass that are not read, as in another program's file.

@@ -8,14 +8,14 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 use k8s_openapi::{api::core::v1::LoadBalancerIngress, apimachinery::pkg::apis::meta::v1::Time};
 use pontoon_proto::{
-    Entry, Family, Reason, Refusal, Wish,
+    Entry, Family, Grant, Occupied, Reason, Refusal, Wish,
     client::{Report, Unreachable},
 };
 use serde_json::{Value, json};
 
 use super::{
-    backends::EXCLUDE_LABEL,
-    observed::{CONDITION, FINALIZER, Intent, Observed},
+    backends::{Backends, EXCLUDE_LABEL},
+    observed::{CONDITION, FINALIZER, GRANTS_CONDITION, GRANTS_SEPARATOR, Intent, Observed},
     translate::{Problem, Wanted},
 };
 
@@ -25,11 +25,24 @@ const UNREACHABLE: &str = "AgentUnreachable";
 
 /// Without the finalizer a Service is given nothing, though the addresses that it arrives with are reserved.
 pub(super) fn entry(service: &Observed) -> Entry {
+    let (wanted, published) = (service.wanted().filter(|_| service.has_finalizer), service.published());
+    let spec = wanted.and_then(|wanted| {
+        let mut spec = wanted.spec.clone();
+        let is_published = |family| published.iter().any(|address| Family::of(*address) == family);
+        spec.addresses.retain(|wish| !wanted.is_address_in_doubt || is_published(wish.family()));
+        (!spec.addresses.is_empty()).then_some(spec)
+    });
     Entry {
-        name: service.name.clone(),
-        uid: service.uid.clone(),
-        spec: service.wanted().filter(|_| service.has_finalizer).map(|wanted| wanted.spec.clone()),
-        published: service.published(),
+        grants: service.grants.clone(),
+        keep: wanted.map(|wanted| wanted.keep.clone()).unwrap_or_default(),
+        ..Entry::new(service.name.clone(), service.uid.clone(), spec, published)
+    }
+}
+
+pub(super) fn occupied<'a>(backends: &Backends, services: impl Iterator<Item = &'a Observed>) -> Occupied {
+    Occupied {
+        by_nodes: backends.addresses(),
+        by_services: services.flat_map(Observed::foreign_addresses).collect(),
     }
 }
 
@@ -53,6 +66,8 @@ pub(super) fn is_new(service: &Observed) -> bool {
 pub(super) struct Verdict {
     /// `None` leaves the status as it is.
     pub addresses: Option<Vec<IpAddr>>,
+    /// The firm grants of those addresses.
+    pub grants: Vec<Grant>,
     /// `None` leaves the condition as it is.
     pub state: Option<State>,
     /// Each is worth a Warning.
@@ -75,37 +90,71 @@ impl State {
 }
 
 /// Judges the agents' answer. `families` are those that some eligible Node has.
-pub(super) fn answered(wanted: &Result<Wanted, Problem>, report: Report, families: &[Family]) -> Verdict {
-    let Report { addresses, refusals } = report;
-    let as_problem =
-        |refusal: &Refusal| Problem { reason: refusal.reason.camel_case(), message: refusal.message.clone() };
-    let (mut problems, mut remarks) = (Vec::new(), Vec::new());
-    match wanted {
-        Err(problem) => problems.push(problem.clone()),
-        Ok(wanted) => {
-            for refusal in &refusals {
-                if can_do_without(wanted, refusal, &addresses) {
-                    remarks.push(format!(" with one family only: {refusal}"));
-                } else {
-                    problems.push(as_problem(refusal));
-                }
-            }
-            let families_published = addresses.iter().map(|address| Family::of(*address));
-            let unserved = families_published.filter(|family| !families.contains(family));
-            problems.extend(unserved.map(|family| no_nodes(family, families)));
+pub(super) fn answered(service: &Observed, wanted: &Wanted, report: Report, families: &[Family]) -> Verdict {
+    let (mut problems, mut remarks) = (wanted.problems.clone(), Vec::new());
+    for refusal in &report.refusals {
+        if can_do_without(wanted, refusal, &report.addresses) {
+            remarks.push(format!(" with one family only: {refusal}"));
+        } else {
+            problems.push(refused(service, refusal, &report));
         }
     }
+    let unserved =
+        Vec::from_iter(report.grants.iter().map(Grant::family).filter(|family| !families.contains(family)));
+    problems.extend(unserved.iter().map(|family| no_nodes(*family, families)));
+    let in_kernel =
+        report.problem.as_ref().filter(|it| unserved.is_empty() || !it.reason.is_about_backends());
+    let checking = in_kernel.filter(|problem| problem.reason == Reason::CheckingBackends);
+    problems
+        .extend(in_kernel.filter(|_| checking.is_none()).map(|problem| refused(service, problem, &report)));
     problems.dedup();
-    let serving = || State {
-        status: "True",
-        reason: "Serving",
-        message: format!("the load balancer is serving{}", remarks.concat()),
+
+    let had_no_backends =
+        service.condition.as_ref().is_some_and(|old| old.reason == Reason::NoBackends.camel_case());
+    let state = State::failing(&problems).or_else(|| match checking {
+        // An agent that has restarted has nothing new to say yet.
+        Some(_) if had_no_backends => None,
+        Some(Refusal { reason, message, .. }) => {
+            Some(State { status: "Unknown", reason: reason.camel_case(), message: message.clone() })
+        }
+        None => Some(State {
+            status: "True",
+            reason: "Serving",
+            message: format!("the load balancer is serving{}", remarks.concat()),
+        }),
+    });
+    let grant = |address: &IpAddr| {
+        let mut known = report.grants.iter().chain(&service.grants);
+        known.find(|grant| grant.address == *address && !grant.is_provisional()).cloned()
     };
-    Verdict {
-        addresses: Some(addresses),
-        state: Some(State::failing(&problems).unwrap_or_else(serving)),
-        problems,
-    }
+    let grants = report.addresses.iter().filter_map(grant).collect();
+    // The controller that gave the addresses may still serve them, and rely on the status as it wrote it.
+    let only_waits = report.grants.is_empty() && !report.addresses.is_empty();
+    Verdict { addresses: Some(report.addresses).filter(|_| !only_waits), grants, state, problems }
+}
+
+/// Where the Service waits for an address in its status, the message has both ways out.
+fn refused(service: &Observed, refusal: &Refusal, report: &Report) -> Problem {
+    let is_awaited =
+        |address: &&IpAddr| refusal.family == Some(Family::of(**address)) && !report.holds(**address);
+    let to_keep_it = match refusal.reason {
+        Reason::NotPermitted => Some("add it to a pool that is open to this cluster"),
+        Reason::OutsideNetwork => Some("use agents whose outside network contains it"),
+        Reason::AddressTaken | Reason::PortClash | Reason::AddressConflict | Reason::Reserved => {
+            Some("free it from what has it now")
+        }
+        _ => None,
+    };
+    let (namespace, name) = service.namespace_and_name();
+    let message = match report.addresses.iter().find(is_awaited).zip(to_keep_it) {
+        None => refusal.message.clone(),
+        Some((address, to_keep_it)) => format!(
+            "the Service's status has {address}, which cannot be served ({refusal}). To keep the address, \
+             {to_keep_it}. To get another, run: kubectl -n {namespace} patch service {name} --subresource=status \
+             --type=merge -p '{{\"status\":{{\"loadBalancer\":null}}}}'"
+        ),
+    };
+    Problem { reason: refusal.reason.camel_case(), message }
 }
 
 fn can_do_without(wanted: &Wanted, refusal: &Refusal, addresses: &[IpAddr]) -> bool {
@@ -127,20 +176,23 @@ fn no_nodes(family: Family, families: &[Family]) -> Problem {
     Problem { reason: NO_NODES, message }
 }
 
-/// Judges the agents' silence. They go on serving without us, so addresses stay, and so does the condition of
-/// a Service that is not known to have been `edited` since it was written.
-pub(super) fn unanswered(service: &Observed, edited: bool, cause: &Unreachable) -> Verdict {
-    let silence = Problem { reason: UNREACHABLE, message: format!("no agent can be reached: {cause}") };
-    if let Intent::Serve(Err(problem)) = &service.intent {
-        let state = State::failing(std::slice::from_ref(problem));
-        return Verdict { addresses: None, state, problems: vec![problem.clone(), silence] };
-    }
+/// Judges the active agent's silence. Its kernel goes on serving without us, so addresses stay. So does, until the
+/// silence has lasted, the condition of a Service that is not known to have been `edited` since it was written.
+pub(super) fn unanswered(service: &Observed, wanted: &Wanted, edited: bool, cause: &Unreachable) -> Verdict {
+    let silence =
+        Problem { reason: UNREACHABLE, message: format!("no active agent can be reached: {cause}") };
     let reason = service.condition.as_ref().map_or(PENDING, |condition| &condition.reason);
     // The cause's wording can differ at every try, and each write would bring on another.
-    let outdated = reason == PENDING || (edited && reason != UNREACHABLE);
-    let state =
-        outdated.then(|| State { status: "Unknown", reason: UNREACHABLE, message: silence.message.clone() });
-    Verdict { addresses: None, state, problems: vec![silence] }
+    let outdated = reason == PENDING || ((edited || cause.lasting) && reason != UNREACHABLE);
+    let unknown = || {
+        outdated.then(|| State { status: "Unknown", reason: UNREACHABLE, message: silence.message.clone() })
+    };
+    Verdict {
+        addresses: None,
+        grants: service.grants.clone(),
+        state: State::failing(&wanted.problems).or_else(unknown),
+        problems: [&wanted.problems[..], &[silence]].concat(),
+    }
 }
 
 /// The start of a strategic merge patch that applies only to the very version that was observed.
@@ -151,13 +203,26 @@ fn patch_for(service: &Observed) -> Value {
 fn condition(service: &Observed, state: &State, now: Timestamp) -> Value {
     let unchanged = service.condition.as_ref().filter(|old| old.status == state.status);
     let since = unchanged.map_or(Time(now), |old| old.last_transition_time.clone());
-    json!([{
+    json!({
         "type": CONDITION,
         "status": state.status,
         "reason": state.reason,
         "message": state.message,
         "lastTransitionTime": since,
-    }])
+    })
+}
+
+fn grants_condition(grants: &[Grant], now: Timestamp) -> Value {
+    if grants.is_empty() {
+        return json!({"type": GRANTS_CONDITION, "$patch": "delete"});
+    }
+    json!({
+        "type": GRANTS_CONDITION,
+        "status": "True",
+        "reason": "Granted",
+        "message": Vec::from_iter(grants.iter().map(Grant::to_string)).join(GRANTS_SEPARATOR),
+        "lastTransitionTime": Time(now),
+    })
 }
 
 /// Adds the finalizer, and with it the condition that marks the Service as ours.
@@ -165,7 +230,7 @@ pub(super) fn claim(service: &Observed, now: Timestamp) -> Value {
     let pending = State { status: "Unknown", reason: PENDING, message: "waiting for the agents".into() };
     let mut patch = patch_for(service);
     patch["metadata"]["finalizers"] = json!([FINALIZER]);
-    patch["status"]["conditions"] = condition(service, &pending, now);
+    patch["status"]["conditions"] = json!([condition(service, &pending, now)]);
     patch
 }
 
@@ -189,8 +254,13 @@ pub(super) fn publish(service: &Observed, verdict: &Verdict, now: Timestamp) -> 
             old.status == state.status && old.reason == state.reason && old.message == state.message
         })
     };
-    if let Some(state) = verdict.state.as_ref().filter(|state| !is_written(state)) {
-        patch["status"]["conditions"] = condition(service, state, now);
+    let regranted = verdict.grants != service.grants;
+    // Ours is named first even where it is unchanged, so that it stays the first of the two.
+    let ready = verdict.state.iter().filter(|state| regranted || !is_written(state));
+    let mut conditions = Vec::from_iter(ready.map(|state| condition(service, state, now)));
+    conditions.extend(regranted.then(|| grants_condition(&verdict.grants, now)));
+    if !conditions.is_empty() {
+        patch["status"]["conditions"] = conditions.into();
     }
     patch.get("status").is_some().then_some(patch)
 }
@@ -202,7 +272,8 @@ pub(super) fn withdraw(service: &Observed) -> Value {
         patch["metadata"]["$deleteFromPrimitiveList/finalizers"] = json!([FINALIZER]);
     }
     if service.condition.is_some() {
-        patch["status"]["conditions"] = json!([{"type": CONDITION, "$patch": "delete"}]);
+        patch["status"]["conditions"] =
+            json!([CONDITION, GRANTS_CONDITION].map(|kind| json!({"type": kind, "$patch": "delete"})));
     }
     if service.intent == Intent::Retire && !service.ingress.is_empty() {
         patch["status"]["loadBalancer"]["ingress"] = Value::Null;

@@ -1,11 +1,11 @@
 use super::*;
-use crate::services::{fixtures::service, observed::Scope};
+use crate::services::fixtures::{scope, service};
 
 const BOTH: &[Family] = &[Family::V4, Family::V6];
 const NOW: Timestamp = Timestamp::UNIX_EPOCH;
 
 fn observe(changes: Value) -> Observed {
-    Scope { class: "pontoon/ipvs".into(), default: true }.observe(&service(changes)).unwrap()
+    scope().observe(&service(changes)).unwrap()
 }
 
 fn claimed(spec: Value, status: Value) -> Observed {
@@ -18,13 +18,19 @@ fn judge(
     refusals: &[(Family, Reason)],
     families: &[Family],
 ) -> Verdict {
-    let Intent::Serve(wanted) = &service.intent else { panic!("{service:?}") };
     let refusal = |&(family, reason)| Refusal { family: Some(family), reason, message: "why".into() };
-    let report = Report {
-        addresses: addresses.iter().map(|address| address.parse().unwrap()).collect(),
-        refusals: refusals.iter().map(refusal).collect(),
-    };
-    answered(wanted, report, families)
+    let report = Report { refusals: refusals.iter().map(refusal).collect(), ..holding(addresses) };
+    answered(service, service.wanted().unwrap(), report, families)
+}
+
+fn holding(addresses: &[&str]) -> Report {
+    let addresses = Vec::from_iter(addresses.iter().map(|address| address.parse().unwrap()));
+    let grant = |address: &IpAddr| Grant { address: *address, serial: 7, proof: vec![0x0a, 0xff] };
+    Report { grants: addresses.iter().map(grant).collect(), addresses, ..Report::default() }
+}
+
+fn silence(service: &Observed, edited: bool, cause: &str, lasting: bool) -> Verdict {
+    unanswered(service, service.wanted().unwrap(), edited, &Unreachable { cause: cause.into(), lasting })
 }
 
 fn reason(verdict: &Verdict) -> Option<&str> {
@@ -46,13 +52,55 @@ fn a_service_without_the_finalizer_asks_for_nothing_but_reserves_what_it_arrives
 }
 
 #[test]
-fn the_complete_set_keeps_a_mistaken_service_as_stored_and_lacks_a_retired_one() {
+fn the_complete_set_has_a_services_grants_and_lacks_a_retired_one() {
     let good = serving();
-    assert!(initial_entry(&good).unwrap().spec.is_some());
-    let problem = Problem { reason: "InvalidAnnotation", message: "why".into() };
-    let mistaken = initial_entry(&Observed { intent: Intent::Serve(Err(problem)), ..good.clone() }).unwrap();
-    assert_eq!((mistaken.spec, mistaken.published), (None, good.published()));
+    let entry = initial_entry(&good).unwrap();
+    assert_eq!((entry.spec.is_some(), entry.grants), (true, holding(&["192.0.2.1"]).grants));
     assert_eq!(initial_entry(&Observed { intent: Intent::Retire, ..good }), None);
+}
+
+#[test]
+fn the_first_form_of_a_grant_in_a_status_is_read() {
+    let conditions = json!([{
+        "type": GRANTS_CONDITION, "status": "True", "reason": "Granted", "lastTransitionTime": "2026-01-01T00:00:00Z",
+        "message": "192.0.2.1 with serial 7 and proof 0aff; 2001:db8::1 with serial 7 and proof 0aff; é and proof é",
+    }]);
+    let service = claimed(json!({}), json!({"conditions": conditions}));
+    assert_eq!(service.grants, holding(&["192.0.2.1", "2001:db8::1"]).grants);
+}
+
+#[test]
+fn a_service_whose_request_is_bad_keeps_its_address_and_is_given_none() {
+    let metadata = json!({"finalizers": [FINALIZER], "annotations": {"lb.pontoon/ips": "192.0.2"}});
+    assert_eq!(entry(&observe(json!({"metadata": metadata}))).spec, None);
+    let status = json!({"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}});
+    let dual = json!({"ipFamilies": ["IPv6", "IPv4"]});
+    let spec = entry(&observe(json!({"metadata": metadata, "spec": dual, "status": status}))).spec;
+    assert_eq!(spec.unwrap().addresses, [Wish::Any(Family::V4)]);
+}
+
+#[test]
+fn a_problem_in_the_kernel_or_with_the_backends_is_not_ready() {
+    let service = serving();
+    for (reason, status, warnings) in [
+        (Reason::NotServing, "False", 1),
+        (Reason::AddressConflict, "False", 1),
+        (Reason::NoBackends, "False", 1),
+        (Reason::CheckingBackends, "Unknown", 0),
+    ] {
+        let problem = Some(Refusal { family: None, reason, message: "why".into() });
+        let verdict = answered(
+            &service,
+            service.wanted().unwrap(),
+            Report { problem, ..holding(&["192.0.2.1"]) },
+            BOTH,
+        );
+        let state = verdict.state.unwrap();
+        assert_eq!(
+            (state.reason, state.status, verdict.problems.len()),
+            (reason.camel_case(), status, warnings)
+        );
+    }
 }
 
 #[test]
@@ -95,15 +143,15 @@ fn an_address_without_nodes_of_its_family_is_published_with_a_warning() {
 
 #[test]
 fn silent_agents_cost_no_service_its_address_and_an_unedited_one_not_even_its_condition() {
-    let cause = Unreachable("connection refused".into());
     let (old, new) = (serving(), claimed(json!({}), json!({})));
-    assert_eq!(publish(&old, &unanswered(&old, false, &cause), NOW), None);
-    assert_eq!(reason(&unanswered(&new, false, &cause)), Some(UNREACHABLE));
+    assert_eq!(publish(&old, &silence(&old, false, "refused", false), NOW), None);
+    assert_eq!(reason(&silence(&new, false, "refused", false)), Some(UNREACHABLE));
+    assert_eq!(reason(&silence(&old, false, "refused", true)), Some(UNREACHABLE));
 
-    let patch = publish(&old, &unanswered(&old, true, &cause), NOW).unwrap();
+    let patch = publish(&old, &silence(&old, true, "refused", false), NOW).unwrap();
     assert_eq!(patch["status"].get("loadBalancer"), None);
     let told = claimed(json!({}), patch["status"].clone());
-    assert_eq!(publish(&told, &unanswered(&told, true, &Unreachable("timed out".into())), NOW), None);
+    assert_eq!(publish(&told, &silence(&told, true, "timed out", true), NOW), None);
 }
 
 #[test]

@@ -8,30 +8,39 @@ use super::Problem;
 
 const PREFIX: &str = "lb.pontoon/";
 
-pub(super) const IPS: &[&str] =
-    &["lb.pontoon/ips", "metallb.io/loadBalancerIPs", "metallb.universe.tf/loadBalancerIPs"];
+/// kube-vip has no sharing key: Services that name one address here share it.
+pub(super) const KUBE_VIP_IPS: &str = "kube-vip.io/loadbalancerIPs";
+pub(super) const IPS: &[&str] = &[
+    "lb.pontoon/ips",
+    "metallb.io/loadBalancerIPs",
+    "metallb.universe.tf/loadBalancerIPs",
+    "lbipam.cilium.io/ips",
+    "io.cilium/lb-ipam-ips",
+    KUBE_VIP_IPS,
+];
 pub(super) const POOL: &[&str] =
     &["lb.pontoon/pool", "metallb.io/address-pool", "metallb.universe.tf/address-pool"];
-pub(super) const SHARING_KEY: &[&str] =
-    &["lb.pontoon/sharing-key", "metallb.io/allow-shared-ip", "metallb.universe.tf/allow-shared-ip"];
+pub(super) const SHARING_KEY: &[&str] = &[
+    "lb.pontoon/sharing-key",
+    "metallb.io/allow-shared-ip",
+    "metallb.universe.tf/allow-shared-ip",
+    "lbipam.cilium.io/sharing-key",
+    "io.cilium/lb-ipam-sharing-key",
+];
 pub(super) const SCHEDULER: &[&str] = &["lb.pontoon/scheduler"];
 pub(super) const DRAIN_TIMEOUT: &[&str] = &["lb.pontoon/drain-timeout"];
-pub(super) const SOURCE_RANGES: &[&str] = &["service.beta.kubernetes.io/load-balancer-source-ranges"];
+pub(super) const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 
 const OURS: [&str; 5] = [IPS[0], POOL[0], SHARING_KEY[0], SCHEDULER[0], DRAIN_TIMEOUT[0]];
 
-pub(super) struct Annotations<'a>(&'a BTreeMap<String, String>);
+pub(super) struct Annotations<'a>(pub &'a BTreeMap<String, String>);
 
-impl<'a> Annotations<'a> {
-    /// Refuses a misspelt name of ours, which would otherwise publish an address that nobody meant.
-    pub fn new(all: &'a BTreeMap<String, String>) -> Result<Self, Problem> {
-        match all
-            .keys()
-            .find(|key| key.to_ascii_lowercase().starts_with(PREFIX) && !OURS.contains(&key.as_str()))
-        {
-            Some(key) => Err(mistake(key, format!("there is no such annotation: use {}", OURS.join(", ")))),
-            None => Ok(Self(all)),
-        }
+impl Annotations<'_> {
+    pub fn misspelt(&self) -> Option<Problem> {
+        let is_misspelt =
+            |key: &&String| key.to_ascii_lowercase().starts_with(PREFIX) && !OURS.contains(&key.as_str());
+        let key = self.0.keys().find(is_misspelt)?;
+        Some(mistake(key, format!("there is no such annotation: use {}", OURS.join(", "))))
     }
 
     /// A blank value counts as none, since that is what a template leaves of an unset one.
@@ -46,6 +55,6 @@ impl<'a> Annotations<'a> {
     }
 }
 
-fn mistake(name: &str, cause: String) -> Problem {
+pub(super) fn mistake(name: &str, cause: String) -> Problem {
     Problem { reason: "InvalidAnnotation", message: format!("annotation {name}: {cause}") }
 }

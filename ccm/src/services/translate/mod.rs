@@ -1,4 +1,4 @@
-//! What a Service asks of the agents.
+//! What a Service asks of the agents. A bad value holds back only its own setting.
 
 mod annotations;
 #[cfg(test)]
@@ -6,13 +6,17 @@ mod fuzz;
 #[cfg(test)]
 mod tests;
 
-use std::{net::IpAddr, time::Duration};
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    time::Duration,
+};
 
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::{Service, ServicePort, ServiceSpec};
 use kube::ResourceExt;
 use pontoon_proto::{
-    Backends, Check, Family, Invalid, Listener, Name, Spec, Wish, input::parse_duration, quoted,
+    Backends, Check, Family, Invalid, Listener, Name, Setting, Spec, Wish, input::parse_duration, limits,
+    quoted,
 };
 
 use self::annotations::Annotations;
@@ -23,6 +27,11 @@ const DEFAULT_AFFINITY_SECONDS: i32 = 10_800;
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Wanted {
     pub spec: Spec,
+    /// The settings whose value is bad, and that therefore stay as they are being served.
+    pub keep: Vec<Setting>,
+    pub problems: Vec<Problem>,
+    /// A bad value may be about its address, so it keeps those that it has and is given no other.
+    pub is_address_in_doubt: bool,
     /// Under `PreferDualStack`, one family is enough.
     pub one_family_suffices: bool,
 }
@@ -40,37 +49,81 @@ impl Problem {
     }
 }
 
-pub(super) fn translate(name: Name, service: &Service, fields: &ServiceSpec) -> Result<Wanted, Problem> {
-    let annotations = Annotations::new(service.annotations())?;
-    let namespace = service.namespace().unwrap_or_default();
-    let check = check(fields)?;
-    let listeners = fields.ports.iter().flatten().map(|port| listener(port, &check));
-    let defaults = Spec::new(name);
-    let spec = Spec {
-        addresses: wishes(fields, &annotations)?,
-        pool: annotations.read(annotations::POOL, str::parse)?,
-        // Whoever may create a Service in one namespace must not gain ports of another's address.
-        sharing_key: annotations.read(annotations::SHARING_KEY, |key| Ok(format!("{namespace}/{key}")))?,
-        listeners: listeners.collect::<Result<_, _>>()?,
-        scheduler: annotations.read(annotations::SCHEDULER, str::parse)?.unwrap_or(defaults.scheduler),
-        affinity: affinity(fields),
-        source_ranges: source_ranges(fields, &annotations)?,
-        drain_timeout: annotations
-            .read(annotations::DRAIN_TIMEOUT, drain_timeout)?
-            .unwrap_or(defaults.drain_timeout),
-        ..defaults
-    };
-    spec.validate().map_err(Problem::unsupported)?;
-    Ok(Wanted { spec, one_family_suffices: fields.ip_family_policy.as_deref() == Some("PreferDualStack") })
+impl Wanted {
+    /// A setting's value, if it has a good one.
+    fn setting<T>(
+        &mut self,
+        setting: Setting,
+        read: Result<Option<T>, Problem>,
+        has_misspelt_name: bool,
+    ) -> Option<T> {
+        let is_bad = read.is_err();
+        let value = read.map_err(|problem| self.problems.push(problem)).ok().flatten();
+        // The misspelt annotation may be this one.
+        if is_bad || (has_misspelt_name && value.is_none()) {
+            self.keep.push(setting);
+        }
+        value
+    }
 }
 
-fn wishes(fields: &ServiceSpec, annotations: &Annotations) -> Result<Vec<Wish>, Problem> {
-    let families = fields.ip_families.iter().flatten().map(|family| family.parse());
-    let mut families: Vec<Family> = families.collect::<Result<_, _>>().map_err(Problem::unsupported)?;
-    if families.is_empty() {
-        families.push(Family::V4);
+pub(super) fn translate(name: Name, service: &Service, fields: &ServiceSpec) -> Wanted {
+    let annotations = Annotations(service.annotations());
+    let mut wanted = Wanted {
+        spec: Spec { affinity: affinity(fields), ..Spec::new(name) },
+        keep: Vec::new(),
+        problems: Vec::from_iter(annotations.misspelt()),
+        is_address_in_doubt: false,
+        one_family_suffices: fields.ip_family_policy.as_deref() == Some("PreferDualStack"),
+    };
+    let misspelt = !wanted.problems.is_empty();
+
+    let families = families(fields);
+    let wishes = wishes(fields, &annotations, &families).map_err(|problem| wanted.problems.push(problem));
+    wanted.spec.addresses = wishes.unwrap_or_else(|()| families.into_iter().map(Wish::Any).collect());
+    wanted.spec.pool =
+        wanted.setting(Setting::Pool, annotations.read(annotations::POOL, str::parse), misspelt);
+    wanted.spec.sharing_key =
+        wanted.setting(Setting::SharingKey, sharing_key(service, &annotations), misspelt);
+    wanted.is_address_in_doubt = !wanted.problems.is_empty();
+
+    let scheduler = annotations.read(annotations::SCHEDULER, str::parse);
+    wanted.spec.scheduler = wanted.setting(Setting::Scheduler, scheduler, misspelt).unwrap_or_default();
+    let timeout = annotations.read(annotations::DRAIN_TIMEOUT, drain_timeout);
+    wanted.spec.drain_timeout =
+        wanted.setting(Setting::DrainTimeout, timeout, misspelt).unwrap_or(Spec::DEFAULT_DRAIN_TIMEOUT);
+    source_ranges(&mut wanted, fields, &annotations, misspelt);
+    listeners(&mut wanted, fields);
+    wanted
+}
+
+fn families(fields: &ServiceSpec) -> Vec<Family> {
+    let families =
+        Vec::from_iter(fields.ip_families.iter().flatten().filter_map(|family| family.parse().ok()));
+    if families.is_empty() { vec![Family::V4] } else { families }
+}
+
+/// Whoever may create a Service in one namespace must not gain ports of another's address.
+fn sharing_key(service: &Service, annotations: &Annotations) -> Result<Option<String>, Problem> {
+    let within_namespace = |key: &str| {
+        let key = format!("{}/{key}", service.namespace().unwrap_or_default());
+        Spec { sharing_key: Some(key.clone()), ..Spec::new(Name::least()) }.validate().map(|()| key)
+    };
+    if let Some(key) = annotations.read(annotations::SHARING_KEY, within_namespace)? {
+        return Ok(Some(key));
     }
-    let read = |text: &str| requested(text, &families);
+    let named =
+        annotations.read(&[annotations::KUBE_VIP_IPS], |text| requested(text, &[Family::V4, Family::V6]));
+    let first = named.ok().flatten().and_then(|addresses| addresses.into_iter().min());
+    Ok(first.and_then(|address| within_namespace(&format!("kube-vip {address}")).ok()))
+}
+
+fn wishes(
+    fields: &ServiceSpec,
+    annotations: &Annotations,
+    families: &[Family],
+) -> Result<Vec<Wish>, Problem> {
+    let read = |text: &str| requested(text, families);
     let annotated = annotations.read(annotations::IPS, read)?.unwrap_or_default();
     let field =
         fields.load_balancer_ip.as_deref().filter(|text| !text.trim().is_empty()).map(read).transpose();
@@ -98,6 +151,10 @@ fn requested(text: &str, families: &[Family]) -> Result<Vec<IpAddr>, Invalid> {
                 quoted(item)
             ))
         })?;
+        // With this, kube-vip's users ask for any address.
+        if address.is_unspecified() {
+            continue;
+        }
         let family = Family::of(address);
         if !families.contains(&family) {
             return Err(Invalid(format!("{address} is {family}, which is not among spec.ipFamilies")));
@@ -125,6 +182,24 @@ fn check(fields: &ServiceSpec) -> Result<Check, Problem> {
     })
 }
 
+/// A port that cannot be served is left out. If that leaves none, those that are being served stay.
+fn listeners(wanted: &mut Wanted, fields: &ServiceSpec) {
+    let mut note = |problem| wanted.problems.push(problem);
+    if let Ok(check) = check(fields).map_err(&mut note) {
+        let ports = fields.ports.iter().flatten();
+        wanted.spec.listeners =
+            ports.filter_map(|port| listener(port, &check).map_err(&mut note).ok()).collect();
+    }
+    if let Err(cause) = wanted.spec.validate() {
+        note(Problem::unsupported(cause));
+        wanted.spec.listeners.clear();
+    }
+    if wanted.spec.listeners.is_empty() {
+        wanted.keep.push(Setting::Listeners);
+        wanted.is_address_in_doubt = true;
+    }
+}
+
 fn listener(port: &ServicePort, check: &Check) -> Result<Listener, Problem> {
     let protocol = port.protocol.as_deref().unwrap_or("TCP").parse().map_err(Problem::unsupported)?;
     let node_port = port_number(port.node_port).ok_or_else(|| Problem {
@@ -150,28 +225,46 @@ fn affinity(fields: &ServiceSpec) -> Option<Duration> {
     (fields.session_affinity.as_deref() == Some("ClientIP")).then_some(timeout)
 }
 
-fn source_ranges(fields: &ServiceSpec, annotations: &Annotations) -> Result<Vec<IpNet>, Problem> {
-    let listed = fields.load_balancer_source_ranges.as_deref().unwrap_or_default();
-    if listed.is_empty() {
-        return Ok(annotations
-            .read(annotations::SOURCE_RANGES, |text| ranges(text.split(',')))?
-            .unwrap_or_default());
-    }
-    ranges(listed.iter().map(String::as_str))
-        .map_err(|cause| Problem::unsupported(format!("spec.loadBalancerSourceRanges: {cause}")))
-}
-
-fn ranges<'a>(items: impl Iterator<Item = &'a str>) -> Result<Vec<IpNet>, Invalid> {
-    let parse = |item: &str| {
-        let range = item.trim().parse::<IpNet>().map(|range| range.trunc());
-        range.map_err(|_| {
-            Invalid(format!("{} is not a CIDR: write 192.0.2.0/24 or 192.0.2.7/32", quoted(item)))
-        })
+/// No range at all admits everybody, so a list with no good range must become one that admits nobody.
+fn source_ranges(
+    wanted: &mut Wanted,
+    fields: &ServiceSpec,
+    annotations: &Annotations,
+    has_misspelt_name: bool,
+) {
+    let nobody = vec![IpNet::from(IpAddr::from(Ipv4Addr::UNSPECIFIED))];
+    let listed = Vec::from_iter(fields.load_balancer_source_ranges.iter().flatten().map(String::as_str));
+    let in_annotation = |cause: String| annotations::mistake(annotations::SOURCE_RANGES, cause);
+    let items = match annotations.0.get(annotations::SOURCE_RANGES) {
+        _ if !listed.is_empty() => listed.clone(),
+        Some(text) if !text.trim().is_empty() => text.split(',').collect(),
+        Some(_) => {
+            wanted
+                .problems
+                .push(in_annotation("it is blank: list the ranges, or remove it to admit everybody".into()));
+            wanted.keep.push(Setting::SourceRanges);
+            wanted.spec.source_ranges = nobody;
+            return;
+        }
+        None => return wanted.keep.extend(has_misspelt_name.then_some(Setting::SourceRanges)),
     };
-    let mut ranges: Vec<_> = items.map(parse).collect::<Result<_, _>>()?;
+    let read = |item: &&str| item.trim().parse::<IpNet>().ok().map(|range| range.trunc());
+    let mut ranges = Vec::from_iter(items.iter().filter_map(read));
     ranges.sort();
     ranges.dedup();
-    Ok(ranges)
+    let limit = limits::SOURCE_RANGES_PER_ENTRY;
+    let cause = match items.iter().find(|item| read(item).is_none()) {
+        Some(item) => Some(format!("{} is not a CIDR: write 192.0.2.0/24 or 192.0.2.7/32", quoted(item))),
+        None => {
+            (ranges.len() > limit).then(|| format!("only the first {limit} ranges are admitted: merge some"))
+        }
+    };
+    let in_field = |cause| Problem::unsupported(format!("spec.loadBalancerSourceRanges: {cause}"));
+    wanted
+        .problems
+        .extend(cause.map(|cause| if listed.is_empty() { in_annotation(cause) } else { in_field(cause) }));
+    ranges.truncate(limit);
+    wanted.spec.source_ranges = if ranges.is_empty() { nobody } else { ranges };
 }
 
 /// Rounded up, since agents count whole seconds and zero would cut connections at once.

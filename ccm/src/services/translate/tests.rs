@@ -4,13 +4,15 @@ use serde_json::{Value, json};
 use super::*;
 use crate::services::fixtures::service;
 
-fn translated(annotations: Value, fields: Value) -> Result<Wanted, Problem> {
+fn translated(annotations: Value, fields: Value) -> Wanted {
     let service = service(json!({"metadata": {"annotations": annotations}, "spec": fields}));
     translate("shop/web".parse().unwrap(), &service, service.spec.as_ref().unwrap())
 }
 
 fn spec(annotations: Value, fields: Value) -> Spec {
-    translated(annotations, fields).unwrap().spec
+    let wanted = translated(annotations, fields);
+    assert_eq!((wanted.problems, wanted.keep), (vec![], vec![]));
+    wanted.spec
 }
 
 fn exactly(address: &str) -> Wish {
@@ -53,7 +55,7 @@ fn affinity_has_its_timeout_or_that_of_kubernetes() {
 #[test]
 fn addresses_follow_the_order_of_the_families() {
     let dual = json!({"ipFamilies": ["IPv6", "IPv4"], "ipFamilyPolicy": "PreferDualStack"});
-    let both = translated(json!({"lb.pontoon/ips": " 192.0.2.1 , 2001:DB8::1\n"}), dual.clone()).unwrap();
+    let both = translated(json!({"lb.pontoon/ips": " 192.0.2.1 , 2001:DB8::1\n"}), dual.clone());
     assert_eq!(both.spec.addresses, [exactly("2001:db8::1"), exactly("192.0.2.1")]);
     assert!(both.one_family_suffices);
     let one = spec(json!({"lb.pontoon/ips": "192.0.2.1"}), dual);
@@ -92,7 +94,7 @@ fn scheduler_and_drain_timeout_are_read_as_people_write_them() {
 
 #[test]
 fn source_ranges_come_from_the_field_or_else_the_annotation() {
-    let annotation = json!({annotations::SOURCE_RANGES[0]: "198.51.100.7/24, 2001:db8::/32,198.51.100.0/24"});
+    let annotation = json!({annotations::SOURCE_RANGES: "198.51.100.7/24, 2001:db8::/32,198.51.100.0/24"});
     let ranges =
         |fields| Vec::from_iter(spec(annotation.clone(), fields).source_ranges.iter().map(IpNet::to_string));
     assert_eq!(ranges(json!({})), ["198.51.100.0/24", "2001:db8::/32"]);
@@ -111,10 +113,10 @@ fn a_bad_annotation_is_named_with_its_cause() {
         ("lb.pontoon/drain-timeout", "18446744073709551615", "7 days"),
         ("lb.pontoon/drain-timeout", "18446744073709551615s 1000ms", "not a duration"),
         ("lb.pontoon/ip", "192.0.2.1", "use lb.pontoon/ips"),
-        (annotations::SOURCE_RANGES[0], "192.0.2.1", "not a CIDR"),
-        (annotations::SOURCE_RANGES[0], ",", "not a CIDR"),
+        (annotations::SOURCE_RANGES, "192.0.2.1", "not a CIDR"),
+        (annotations::SOURCE_RANGES, ",", "not a CIDR"),
     ] {
-        let Problem { reason, message } = translated(json!({name: value}), json!({})).unwrap_err();
+        let Problem { reason, message } = translated(json!({name: value}), json!({})).problems.remove(0);
         assert_eq!(reason, "InvalidAnnotation");
         assert!(message.contains(name) && message.contains(cause), "{message}");
         assert!(!message.contains(char::is_control), "{message:?}");
@@ -129,9 +131,63 @@ fn what_cannot_be_served_is_named_with_its_cause() {
         (json!({}), json!({"loadBalancerIP": "web"}), "InvalidSpec", "spec.loadBalancerIP"),
         (pinned, json!({"loadBalancerIP": "192.0.2.2"}), "InvalidSpec", "remove one"),
         (json!({}), json!({"externalTrafficPolicy": "Local"}), "InvalidSpec", "healthCheckNodePort"),
-        (json!({"lb.pontoon/sharing-key": "k".repeat(400)}), json!({}), "InvalidSpec", "sharing key"),
+        (json!({"lb.pontoon/sharing-key": "k".repeat(400)}), json!({}), "InvalidAnnotation", "sharing key"),
     ] {
-        let problem = translated(annotations, fields).unwrap_err();
+        let problem = translated(annotations, fields).problems.remove(0);
         assert!(problem.reason == reason && problem.message.contains(cause), "{problem:?}");
     }
+}
+
+#[test]
+fn the_annotations_of_cilium_and_kube_vip_pin_and_share_addresses() {
+    for (ips, key) in [
+        ("lbipam.cilium.io/ips", "lbipam.cilium.io/sharing-key"),
+        ("io.cilium/lb-ipam-ips", "io.cilium/lb-ipam-sharing-key"),
+    ] {
+        let spec = spec(json!({ips: "192.0.2.1", key: "dns"}), json!({}));
+        assert_eq!((spec.addresses, spec.sharing_key), (vec![exactly("192.0.2.1")], Some("shop/dns".into())));
+    }
+    let [one, same, other, any] = ["192.0.2.1", " 192.0.2.1", "192.0.2.2", "0.0.0.0"]
+        .map(|address| spec(json!({annotations::KUBE_VIP_IPS: address}), json!({})));
+    assert_eq!(one.addresses, [exactly("192.0.2.1")]);
+    assert!(
+        one.sharing_key.is_some()
+            && one.sharing_key == same.sharing_key
+            && one.sharing_key != other.sharing_key
+    );
+    assert_eq!((any.addresses, any.sharing_key), (vec![Wish::Any(Family::V4)], None));
+}
+
+#[test]
+fn a_bad_value_holds_back_only_itself() {
+    let narrowed = json!({"loadBalancerSourceRanges": ["192.0.2.0/24"]});
+    let good = spec(json!({}), narrowed.clone());
+    for (name, kept, is_address_in_doubt) in [
+        ("lb.pontoon/scheduler", vec![Setting::Scheduler], false),
+        ("lb.pontoon/drain-timeout", vec![Setting::DrainTimeout], false),
+        ("lb.pontoon/pool", vec![Setting::Pool], true),
+        ("lb.pontoon/ips", vec![], true),
+    ] {
+        let wanted = translated(json!({name: "no good"}), narrowed.clone());
+        assert_eq!(
+            (&wanted.spec, wanted.keep, wanted.is_address_in_doubt),
+            (&good, kept, is_address_in_doubt)
+        );
+    }
+    let ports = json!([{"port": 80, "nodePort": 30080}, {"port": 81}]);
+    assert_eq!(translated(json!({}), json!({"ports": ports})).spec.listeners, good.listeners);
+}
+
+#[test]
+fn no_blank_bad_or_misspelt_value_widens_access() {
+    let ranges = |name: &str, value: &str| {
+        let wanted = translated(json!({name: value}), json!({}));
+        assert_eq!(wanted.problems.len(), 1);
+        let ranges = Vec::from_iter(wanted.spec.source_ranges.iter().map(IpNet::to_string));
+        (ranges.join(" "), wanted.keep.contains(&Setting::SourceRanges))
+    };
+    assert_eq!(ranges(annotations::SOURCE_RANGES, " "), ("0.0.0.0/32".into(), true));
+    assert_eq!(ranges(annotations::SOURCE_RANGES, "office"), ("0.0.0.0/32".into(), false));
+    assert_eq!(ranges(annotations::SOURCE_RANGES, "office, 192.0.2.0/24"), ("192.0.2.0/24".into(), false));
+    assert_eq!(ranges("lb.pontoon/source-ranges", "192.0.2.0/24"), (String::new(), true));
 }

@@ -30,9 +30,8 @@ fn an_address_that_is_not_ours_to_give_is_refused_by_its_cause() {
         ([203, 0, 113, 1].into(), Reason::OutsideNetwork),
     ] {
         assert_eq!(ledger.put("a", asking(address, spec("web", 443))), refused(reason), "{address}");
-        // A Service that merely arrives with it is given another.
-        assert_eq!(brief(&ledger.offer("a", entry(&spec("web", 443), &[address]), ADMIN)), given(10));
-        ledger.remove("a", "web");
+        // A Service that arrives with it waits for it, and is not renumbered.
+        assert_eq!(brief(&ledger.offer("a", entry(&spec("web", 443), &[address]), ADMIN)), refused(reason));
     }
 }
 
@@ -44,7 +43,7 @@ fn a_refused_edit_keeps_the_address_and_an_accepted_one_frees_it() {
     assert_eq!(ledger.port_of("a", "web"), Some(81));
     assert_eq!(ledger.put("a", asking(ip(99), spec("web", 81))), given(99));
     assert_eq!(ledger.put("a", spec("web", 81)), given(99));
-    assert_eq!(ledger.put("a", spec("next", 80)), given(10));
+    assert_eq!(ledger.put("a", asking(ip(10), spec("next", 80))), given(10));
 }
 
 #[test]
@@ -116,13 +115,13 @@ fn a_sharing_key_is_renamed_without_moving_anybody() {
 }
 
 #[test]
-fn sharers_that_arrive_without_their_specs_keep_their_address_and_a_copy_does_not() {
+fn sharers_that_arrive_without_their_specs_keep_their_address_unless_their_ports_clash() {
     let mut ledger = alone();
     let bare = |name| v1::Entry { spec: None, ..entry(&spec(name, 1), &[ip(15)]) };
     assert_eq!(ledger.complete("a", ["http", "https", "copy"].map(bare).into()), vec![given(15); 3]);
     assert_eq!(ledger.put("a", sharing("k", spec("https", 443))), given(15));
-    assert_eq!(ledger.put("a", sharing("k", spec("http", 80))), given(15));
-    assert_eq!(ledger.put("a", spec("copy", 22)), given(10));
+    assert_eq!(ledger.put("a", sharing("other", spec("http", 80))), given(15));
+    assert_eq!(ledger.put("a", spec("copy", 80)), refused(Reason::PortClash));
 }
 
 #[test]

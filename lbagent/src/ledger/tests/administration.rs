@@ -68,7 +68,7 @@ fn a_rebuilt_cluster_gets_its_addresses_back_by_name() {
 #[test]
 fn a_cluster_under_a_new_owner_waits_for_a_transfer_and_is_served_all_through_it() {
     let mut ledger = member(0, 1);
-    let node = v1::Node { name: "node1".into(), addresses: vec!["198.51.100.11".into()] };
+    let node = v1::Node { name: "node1".into(), addresses: vec!["198.51.100.11".into()], uid: String::new() };
     for id in ["old", "new"] {
         let nodes = Some(v1::NodeSet { nodes: vec![node.clone()] });
         ledger.send(id, v1::Update { nodes, ..v1::Update::default() }, ADMIN);

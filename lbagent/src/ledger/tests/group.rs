@@ -21,7 +21,7 @@ fn only_its_home_grants_an_address_but_any_agent_serves_a_published_one() {
 #[test]
 fn a_newer_grant_evicts_a_holder_that_was_released_unheard_and_an_older_one_does_not() {
     let (mut lb1, mut lb2) = pair();
-    let (old, new) = (spec("old", 80), spec("new", 80));
+    let (old, new) = (spec("old", 80), asking(ip(10), spec("new", 80)));
     let first = lb1.offer("a", entry(&old, &[]), ADMIN);
     lb2.offer("a", pinned(&old, &first), ADMIN);
     lb1.remove("a", "old");

@@ -3,6 +3,7 @@
 mod addresses;
 mod administration;
 mod group;
+mod memory;
 mod properties;
 
 use std::net::IpAddr;
@@ -47,6 +48,7 @@ pub fn policy(place: usize, agents: usize) -> Policy {
             pool("spare", &["192.0.2.20"], false, &[]),
             pool("staging", &["192.0.2.30"], true, &["staging/*"]),
         ],
+        backend_networks: vec!["198.51.100.0/24".parse().unwrap()],
         members: (1..=agents).filter(|_| agents > 1).map(|number| format!("lb{number}")).collect(),
         place,
         secret: hmac::Key::new(hmac::HMAC_SHA256, b"shared by the group"),
@@ -86,7 +88,7 @@ pub fn entry(spec: &Spec, published: &[IpAddr]) -> v1::Entry {
         uid: "uid".into(),
         spec: Some(spec.into()),
         published: published.iter().map(IpAddr::to_string).collect(),
-        pins: Vec::new(),
+        ..v1::Entry::default()
     }
 }
 

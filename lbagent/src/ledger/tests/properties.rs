@@ -133,12 +133,7 @@ impl World {
                 spec.sharing_key = shared.then(|| "key".into());
                 let Cluster { services, pages, .. } = &mut self.clusters[*owner];
                 // The UID never changes, as when a Service's type goes to ClusterIP and back.
-                let new = Entry {
-                    name: service(name),
-                    uid: OWNERS[*owner].into(),
-                    spec: None,
-                    published: Vec::new(),
-                };
+                let new = Entry::new(service(name), OWNERS[*owner].into(), None, Vec::new());
                 let entry = services.entry(service(name)).or_insert(new);
                 entry.spec = Some(spec);
                 pages.entry(service(name)).or_insert_with(|| Page::new(entry.clone())).rewrite(entry.clone());

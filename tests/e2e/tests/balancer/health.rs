@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use pontoon_e2e::failover::{FORGIVING, Group};
+use pontoon_e2e::failover::Group;
 use pontoon_e2e::{during, holds_for, wait_for};
 use pontoon_lab::{KUBE_PROXY_PORT, KubeProxy, Lab, Options, plan};
 use serde_json::json;
@@ -223,7 +223,7 @@ async fn a_frozen_or_restarted_agent_loses_no_request_and_lets_no_failed_node_in
 
 #[tokio::test]
 async fn a_standby_checks_the_backends_itself() -> Result<()> {
-    let options = Options { agents: 2, advert_interval: Some(FORGIVING), ..Options::without_kubernetes() };
+    let options = Options { agents: 2, ..Options::without_kubernetes() };
     let lab = Lab::start(options).await?;
     Group::of(&lab)?.settle().await?;
     lab.node(2).close_port(8080).await?;

@@ -195,3 +195,31 @@ PontoonProxmoxHostMemoryLow:
   quiet:
     - 'pontoon_proxmox_host_memory_bytes{host="pve1"}': 100x40
       'pontoon_proxmox_host_memory_used_bytes{host="pve1"}': 94x40
+
+PontoonAgentFault:
+  fires:
+    - 'pontoon_agent_fault{instance="a",kind="store"}': 0x30 1x10
+  quiet:
+    - 'pontoon_agent_fault{instance="a",kind="config"}': 1x30 0x10
+
+PontoonConnectionTableNearlyFull:
+  fires:
+    - 'pontoon_conntrack_entries{instance="a"}': 850x40
+      'pontoon_conntrack_entries_limit{instance="a"}': 1000x40
+  quiet:
+    - 'pontoon_conntrack_entries{instance="a"}': 750x40
+      'pontoon_conntrack_entries_limit{instance="a"}': 1000x40
+
+PontoonSnatPortsNearlyExhausted:
+  fires:
+    - 'pontoon_snat_ports_used{instance="a"}': 60000x40
+      'pontoon_snat_ports{instance="a"}': 64512x40
+  quiet:
+    - 'pontoon_snat_ports_used{instance="a"}': 40000x40
+      'pontoon_snat_ports{instance="a"}': 64512x40
+
+PontoonLoadBalancersNotServing:
+  fires:
+    - 'pontoon_agent_balancers_not_serving{instance="a"}': 1x40
+  quiet:
+    - 'pontoon_agent_balancers_not_serving{instance="a"}': 0x38 1x2

@@ -95,12 +95,7 @@ async fn a_cluster_that_another_manager_keeps_is_not_released() {
     let mut world = World::balanced(json!({})).await;
     let (agent, served) = (agent().await, world.served().await);
     world.stop().await;
-    let kept = Entry {
-        name: CLUSTER.parse().unwrap(),
-        uid: served.id.clone(),
-        spec: None,
-        published: vec![served.vip],
-    };
+    let kept = Entry::new(CLUSTER.parse().unwrap(), served.id.clone(), None, vec![served.vip]);
     let id = format!("{}/api", served.id).parse().unwrap();
     let (other, _) =
         Owner::start(agent.group(&agent.admin), id, || async { Ok(()) }, vec![kept.clone()], Vec::new());
@@ -121,7 +116,7 @@ async fn deletion_waits_for_a_connected_ccm_and_then_frees_its_services_and_ends
     let (scoped, id) = (delivered_identity(&world).await, format!("{}/ccm", served.id).parse().unwrap());
     let (ccm, _) = Owner::start(agent.group(&scoped), id, || async { Ok(()) }, Vec::new(), Vec::new());
     let spec = Spec::new("shop/web".parse().unwrap());
-    let service = Entry { name: spec.name.clone(), uid: "1".into(), spec: Some(spec), published: Vec::new() };
+    let service = Entry::new(spec.name.clone(), "1".into(), Some(spec), Vec::new());
     assert_eq!(ccm.ensure(service).await.unwrap().addresses.len(), 1);
 
     // A certificate that is not an administrator's is refused before anything depends on it.

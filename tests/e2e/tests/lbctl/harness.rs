@@ -176,7 +176,7 @@ pub struct Stream {
 
 impl Stream {
     pub async fn ask(&mut self, request: own_request::Kind) -> Result<own_reply::Kind> {
-        self.requests.unbounded_send(v1::OwnRequest { kind: Some(request) })?;
+        self.requests.unbounded_send(v1::OwnRequest { kind: Some(request), ..Default::default() })?;
         self.next().await
     }
 

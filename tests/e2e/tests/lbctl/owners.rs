@@ -11,7 +11,7 @@ use crate::harness::*;
 
 /// A cluster with one node and no Service yet.
 fn cluster(lbctl: &Lbctl, id: &str, node: &str) -> Result<Owner> {
-    let nodes = vec![Node { name: "worker".parse()?, addresses: vec![node.parse()?] }];
+    let nodes = vec![Node { name: "worker".parse()?, uid: String::new(), addresses: vec![node.parse()?] }];
     Ok(Owner::start(lbctl.group()?, id.parse()?, || async { Ok(()) }, Vec::new(), nodes).0)
 }
 
@@ -19,12 +19,7 @@ async fn serve(cluster: &Owner, name: &str) -> Result<IpAddr> {
     let listener =
         Listener { protocol: Protocol::Tcp, port: 80, backends: Backends::Nodes(30080), check: Check::None };
     let spec = Spec { listeners: vec![listener], ..Spec::new(name.parse()?) };
-    let entry = Entry {
-        name: name.parse()?,
-        uid: uuid::Uuid::new_v4().to_string(),
-        spec: Some(spec),
-        published: Vec::new(),
-    };
+    let entry = Entry::new(name.parse()?, uuid::Uuid::new_v4().to_string(), Some(spec), Vec::new());
     let ensure = async || cluster.ensure(entry.clone()).await?.addresses.pop().context("no address");
     Ok(wait_for("an address", ensure).await)
 }

@@ -218,10 +218,9 @@ async fn services_that_arrive_with_an_address_keep_it_if_it_is_ours_to_give() {
         assert_eq!(services.ready(name).await, *address);
         assert_serves(&lab, *address, 80).await;
     }
-    for name in ["fresh", "foreign"] {
-        let given = services.ready(name).await;
-        assert!(in_default_pool(given) && given != plan::POOL[0], "{name} has {given}");
-    }
+    let given = services.ready("fresh").await;
+    assert!(in_default_pool(given) && given != plan::POOL[0], "fresh has {given}");
+    services.refused("foreign", "AddressOutsideNetwork", &plan::INTERNET.v4().to_string()).await;
 }
 
 #[tokio::test]

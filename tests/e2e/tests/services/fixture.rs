@@ -85,7 +85,12 @@ fn agent_config() -> Value {
 
 /// The lab's pools, and `more` that are given out only on request.
 pub fn pools(more: &[(&str, &str)]) -> Value {
-    let standing = [("dmz", "198.18.20.0/29"), ("single", "198.18.21.1"), ("last", "198.18.22.1")];
+    let standing = [
+        ("dmz", "198.18.20.0/29"),
+        ("single", "198.18.21.1"),
+        ("last", "198.18.22.1"),
+        ("spare", "198.18.9.0/28"),
+    ];
     let on_request =
         |(name, range): &(&str, &str)| json!({"name": name, "addresses": [range], "auto": false});
     let automatic = [

@@ -44,15 +44,17 @@ async fn a_family_without_a_pool_is_a_fault_only_where_it_is_required() {
 }
 
 #[tokio::test]
-async fn after_a_bad_annotation_the_last_good_state_serves_across_a_restart_of_the_ccm() {
+async fn a_bad_annotation_keeps_its_last_good_value_and_holds_back_no_other_edit_across_a_restart_of_the_ccm()
+{
     let lab = exclusive("last-good").await;
     let services = &lab.services;
-    services.create("web", json!({}), json!({})).await;
+    services.create("web", json!({"lb.pontoon/scheduler": "rr"}), json!({})).await;
     let vip = services.ready("web").await;
 
     under_traffic(&lab, vip, async {
         let annotations = json!({"lb.pontoon/scheduler": "fastest"});
-        let edit = json!({"metadata": {"annotations": annotations}, "spec": {"ports": [{"port": 81}]}});
+        let ports = json!([{"name": "old", "port": 80}, {"name": "new", "port": 81}]);
+        let edit = json!({"metadata": {"annotations": annotations}, "spec": {"ports": ports}});
         services.patch("web", edit).await;
         services.refused("web", "InvalidAnnotation", "lb.pontoon/scheduler: \"fastest\"").await;
         lab.ccm().stop().await.unwrap();
@@ -60,6 +62,9 @@ async fn after_a_bad_annotation_the_last_good_state_serves_across_a_restart_of_t
     })
     .await;
     assert_eq!(services.addresses("web").await, [vip]);
+    assert_serves(&lab, vip, 81).await;
+    let served = lab.lbctl(["get", "last-good/web", "-o", "json"]).run().await.unwrap();
+    assert!(served.contains(r#""scheduler": "rr""#), "{served}");
 
     services.annotate("web", json!({"lb.pontoon/scheduler": "lc"})).await;
     table_is_exactly(&lab, services, &["web"]).await;

@@ -86,7 +86,7 @@ async fn an_unreachable_agent_is_named_in_a_warning_that_clears_when_it_returns(
     // A leader that has never heard from the agent must be as careful.
     lab.ccm().stop().await.unwrap();
     lab.ccm().start().await.unwrap();
-    services.reported("old", "Warning", "no agent can be reached").await;
+    services.reported("old", "Warning", "no active agent can be reached").await;
     assert_serves(&lab, vip, 80).await;
 
     agent.start().await.unwrap();

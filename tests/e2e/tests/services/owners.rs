@@ -1,7 +1,6 @@
 //! Two owners on one agent.
 
-use kube::{Api, ResourceExt};
-use pontoon_lab::plan;
+use pontoon_lab::{OWNER, plan};
 use serde_json::json;
 
 use crate::fixture::{
@@ -72,10 +71,8 @@ async fn a_ccm_with_a_scoped_certificate_has_its_own_pool_and_cannot_disturb_ano
         services.gone(name).await;
     }
 
-    let system =
-        Api::<k8s_openapi::api::core::v1::Namespace>::all(lab.kube()).get("kube-system").await.unwrap();
     let owners = lab.lbctl(["owner", "list", "-o", "json"]).run().await.unwrap();
-    assert!(owners.contains("\"tenant/ccm\"") && owners.contains(&system.uid().unwrap()), "{owners}");
+    assert!(owners.contains("\"tenant/ccm\"") && owners.contains(&format!("\"{OWNER}\"")), "{owners}");
 
     // One owner's silence, and the other's complete set, delete nothing.
     under_traffic(&lab, second, async {

@@ -21,7 +21,11 @@ impl Site {
         group.settle().await?;
         let describe = |number| {
             let node = lab.node(number);
-            anyhow::Ok(Node { name: node.name().parse()?, addresses: vec![node.address()] })
+            anyhow::Ok(Node {
+                name: node.name().parse()?,
+                uid: String::new(),
+                addresses: vec![node.address()],
+            })
         };
         let nodes = (1..=nodes).map(describe).collect::<Result<_>>()?;
         let (owner, _) =
@@ -37,8 +41,7 @@ impl Site {
     pub async fn serve(&self, specs: &[Spec]) -> Result<Vec<IpAddr>> {
         let serve = async |spec: &Spec| {
             let name = spec.name.clone();
-            let entry =
-                Entry { uid: name.to_string(), name, spec: Some(spec.clone()), published: Vec::new() };
+            let entry = Entry::new(name.clone(), name.to_string(), Some(spec.clone()), Vec::new());
             let report = self.owner.ensure(entry).await?;
             ensure!(report.refusals.is_empty(), "{} was refused: {:?}", spec.name, report.refusals);
             Ok(report.addresses)

@@ -1,0 +1,132 @@
+//! What probes have shown, and which addresses are due for another. No I/O.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use crate::kernel::netlink::route::Mac;
+
+/// How long an address that nobody answered for may be given out.
+const FRESH: Duration = Duration::from_secs(10);
+const FORGET: Duration = Duration::from_mins(10);
+/// A router that answers for this many of the probed addresses does so as a proxy.
+const PROXY_ANSWERS: usize = 5;
+
+pub struct Findings {
+    routers: Vec<IpAddr>,
+    egress: Vec<IpAddr>,
+    probed: HashMap<IpAddr, Instant>,
+    answers: BTreeMap<IpAddr, Vec<Mac>>,
+    /// Hosts that answer for others, and so prove nothing.
+    proxies: Vec<Mac>,
+}
+
+impl Findings {
+    pub fn new(routers: Vec<IpAddr>, egress: Vec<IpAddr>) -> Self {
+        Self { routers, egress, probed: HashMap::new(), answers: BTreeMap::new(), proxies: Vec::new() }
+    }
+
+    /// The addresses whose answers tell a proxy from a host, for the families of `addresses`.
+    pub fn controls(&self, addresses: &[IpAddr]) -> Vec<IpAddr> {
+        let is_needed =
+            |control: &&IpAddr| addresses.iter().any(|address| address.is_ipv4() == control.is_ipv4());
+        self.routers.iter().chain(&self.egress).filter(is_needed).copied().collect()
+    }
+
+    pub fn record(&mut self, asked: &[IpAddr], answers: &HashMap<IpAddr, Vec<Mac>>, now: Instant) {
+        for address in asked {
+            self.probed.insert(*address, now);
+            match answers.get(address) {
+                Some(hosts) => self.answers.insert(*address, hosts.clone()),
+                None => self.answers.remove(address),
+            };
+        }
+        self.probed.retain(|_, at| now.duration_since(*at) < FORGET);
+        self.answers.retain(|address, _| self.probed.contains_key(address));
+
+        let hosts_at = |addresses: &[IpAddr]| {
+            Vec::from_iter(
+                addresses.iter().filter_map(|address| self.answers.get(address)).flatten().copied(),
+            )
+        };
+        let (routers, at_egress) = (hosts_at(&self.routers), hosts_at(&self.egress));
+        let answers_for_many = |router: &Mac| {
+            let others = self.answers.iter().filter(|(address, _)| !self.routers.contains(address));
+            others.filter(|(_, hosts)| hosts.contains(router)).count() >= PROXY_ANSWERS
+        };
+        self.proxies =
+            routers.into_iter().filter(|it| at_egress.contains(it) || answers_for_many(it)).collect();
+    }
+
+    fn user(&self, address: IpAddr) -> Option<&Mac> {
+        self.answers.get(&address)?.iter().find(|host| !self.proxies.contains(host))
+    }
+
+    pub fn is_free(&self, address: IpAddr, now: Instant) -> bool {
+        self.user(address).is_none()
+            && self.probed.get(&address).is_some_and(|at| now.duration_since(*at) < FRESH)
+    }
+
+    pub fn in_use(&self) -> BTreeMap<IpAddr, String> {
+        let addresses = self.answers.keys().filter(|address| !self.routers.contains(address));
+        let text = |mac: &Mac| mac.map(|byte| format!("{byte:02x}")).join(":");
+        addresses.filter_map(|address| Some((*address, text(self.user(*address)?)))).collect()
+    }
+
+    /// Those whose period has passed, the most overdue first.
+    pub fn due(
+        &self,
+        watched: impl Iterator<Item = (IpAddr, Duration)>,
+        most: usize,
+        now: Instant,
+    ) -> Vec<IpAddr> {
+        let overdue = watched.filter_map(|(address, period)| {
+            let age = self.probed.get(&address).map_or(FORGET, |at| now.duration_since(*at));
+            Some((age.checked_sub(period)?.div_duration_f32(period), address))
+        });
+        let mut overdue = Vec::from_iter(overdue);
+        overdue.sort_unstable_by(|left, right| right.0.total_cmp(&left.0));
+        overdue.into_iter().take(most).map(|(_, address)| address).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ledger::tests::ip;
+
+    const ROUTER: Mac = [2, 0, 0, 0, 0, 1];
+    const HOST: Mac = [2, 0, 0, 0, 0, 9];
+
+    /// The router is .1 and the egress address .2.
+    fn in_use(answers: &[(Mac, &[u8])]) -> Vec<IpAddr> {
+        let (mut findings, mut all) = (Findings::new(vec![ip(1)], vec![ip(2)]), HashMap::<_, Vec<_>>::new());
+        for (host, addresses) in answers {
+            addresses.iter().for_each(|last| all.entry(ip(*last)).or_default().push(*host));
+        }
+        findings.record(&Vec::from_iter((1..20).map(ip)), &all, Instant::now());
+        findings.in_use().into_keys().collect()
+    }
+
+    #[test]
+    fn a_routers_own_further_address_is_in_use_and_those_that_it_proxies_are_not() {
+        assert_eq!(in_use(&[(ROUTER, &[1, 10])]), [ip(10)]);
+        assert_eq!(in_use(&[(ROUTER, &[1, 10, 11, 12, 13, 14]), (HOST, &[12])]), [ip(12)]);
+        assert!(in_use(&[(ROUTER, &[1, 2, 10])]).is_empty());
+    }
+
+    #[test]
+    fn any_other_host_uses_all_that_it_answers_for() {
+        assert_eq!(in_use(&[(ROUTER, &[1]), (HOST, &[10, 11, 12, 13, 14, 15])]).len(), 6);
+    }
+
+    #[test]
+    fn silence_counts_only_while_it_is_recent() {
+        let (mut findings, now) = (Findings::new(Vec::new(), Vec::new()), Instant::now());
+        assert!(!findings.is_free(ip(10), now));
+        findings.record(&[ip(10)], &HashMap::new(), now);
+        assert!(findings.is_free(ip(10), now) && !findings.is_free(ip(10), now + FRESH));
+        let due = |later| findings.due([(ip(10), FRESH / 2), (ip(11), FRESH)].into_iter(), 9, now + later);
+        assert_eq!((due(Duration::ZERO), due(FRESH)), (vec![ip(11)], vec![ip(11), ip(10)]));
+    }
+}

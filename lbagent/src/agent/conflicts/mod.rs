@@ -1,0 +1,143 @@
+//! Address conflicts: other hosts that answer for an address which is, or is about to be, a VIP.
+
+mod findings;
+mod probe;
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use ipnet::IpNet;
+use pontoon_proto::{AddressRange, Family, Reason, Refusal};
+use tokio::sync::{Notify, oneshot, watch};
+use tokio::time::timeout;
+
+use self::findings::Findings;
+use super::Agent;
+use crate::kernel::Kernel;
+use crate::ledger::{Key, Ledger};
+
+const PERIOD: Duration = Duration::from_millis(2500);
+/// How often the next free addresses and known conflicts are probed, and how often VIPs are.
+const FREE_PERIOD: Duration = Duration::from_secs(4);
+const VIP_PERIOD: Duration = Duration::from_secs(14);
+/// How many free addresses of each pool are kept probed at rest, and while addresses are being given out.
+const AHEAD: usize = 8;
+const AHEAD_WHEN_BUSY: usize = 128;
+/// Probes are broadcasts, so a round that nobody waits for has no more than this.
+const ROUND: usize = 256;
+
+pub struct Conflicts {
+    kernel: Kernel,
+    findings: Mutex<Findings>,
+    given_out: Notify,
+    /// The load balancers that hold an address for which another host answers.
+    pub problems: watch::Sender<BTreeMap<Key, Refusal>>,
+}
+
+impl Conflicts {
+    pub fn new(kernel: Kernel) -> Self {
+        let egress = kernel.layout.outside.addresses.iter().map(IpNet::addr).collect();
+        let findings = Mutex::new(Findings::new(kernel.layout.routers.clone(), egress));
+        Self { kernel, findings, given_out: Notify::new(), problems: watch::Sender::default() }
+    }
+
+    fn findings(&self) -> MutexGuard<'_, Findings> {
+        self.findings.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// With the MAC address of the host that answers.
+    pub fn in_use(&self) -> BTreeMap<IpAddr, String> {
+        self.findings().in_use()
+    }
+
+    /// What must be probed before the ledger's tentative changes may be kept, and with it what is likely to be next.
+    pub fn to_probe_before(&self, ledger: &Ledger) -> Vec<IpAddr> {
+        if ledger.first_uses().is_empty() {
+            return Vec::new();
+        }
+        let (findings, now) = (self.findings(), Instant::now());
+        let is_unknown = |address: &IpAddr| !findings.is_free(*address, now);
+        let mut unknown = Vec::from_iter(ledger.first_uses().iter().copied().filter(is_unknown));
+        let Some(&last) = unknown.last() else {
+            self.given_out.notify_one();
+            return unknown;
+        };
+        // A file that requests addresses usually has them in a row.
+        let ranges = ledger.policy().pools.iter().flat_map(|pool| &pool.addresses);
+        let rest = ranges
+            .filter(|range| range.contains(last))
+            .flat_map(|range| AddressRange::new(last, range.last()));
+        let following =
+            rest.flat_map(|rest| (1..AHEAD_WHEN_BUSY as u128).map_while(move |offset| rest.nth(offset)));
+        unknown
+            .extend(following.chain(ledger.next_addresses(AHEAD_WHEN_BUSY)).filter(is_unknown).take(ROUND));
+        unknown
+    }
+
+    pub async fn probe(&self, mut addresses: Vec<IpAddr>) {
+        let controls = self.findings().controls(&addresses);
+        addresses.extend(controls);
+        addresses.sort_unstable();
+        addresses.dedup();
+        let (layout, asked) = (self.kernel.layout.clone(), addresses.clone());
+        let (report, outcome) = oneshot::channel();
+        let spawned =
+            self.kernel.namespace.spawn("probe", move || drop(report.send(probe::ask(&layout, &asked))));
+        let answers = match (spawned, outcome.await) {
+            (_, Ok(answers)) => answers.map_err(|error| error.to_string()),
+            (spawned, Err(ended)) => Err(spawned.err().map_or(ended.to_string(), |error| error.report())),
+        };
+        // Without the outside interface nothing is announced either, and VIPs are probed again later.
+        let answers =
+            answers.inspect_err(|cause| tracing::warn!("cannot probe for address conflicts: {cause}"));
+        self.findings().record(&addresses, &answers.unwrap_or_default(), Instant::now());
+    }
+
+    fn report(&self, ledger: &Ledger) {
+        let mut problems = BTreeMap::new();
+        for (address, mac) in self.in_use() {
+            let message = format!(
+                "another host, {mac}, answers for {address} too, so traffic goes to either: take the address off that host"
+            );
+            let problem =
+                Refusal { family: Some(Family::of(address)), reason: Reason::AddressConflict, message };
+            problems.extend(ledger.holders(address).iter().map(|key| (key.clone(), problem.clone())));
+        }
+        let before = self.problems.send_replace(problems.clone());
+        for (key, problem) in problems.iter().filter(|(key, _)| !before.contains_key(key)) {
+            tracing::error!("{key}: {problem}");
+        }
+    }
+}
+
+impl Agent {
+    /// Probes free addresses ahead of need, and those in use for conflicts that start later.
+    pub(super) async fn watch_for_conflicts(self: Arc<Self>) {
+        let (conflicts, mut ahead) = (&self.conflicts, AHEAD);
+        loop {
+            let due = {
+                let ledger = &mut self.state().await.ledger;
+                let in_use = conflicts.in_use();
+                let free = Vec::from_iter(in_use.keys().copied());
+                ledger.set_conflicts(in_use);
+                conflicts.report(ledger);
+                let free = free
+                    .into_iter()
+                    .chain(ledger.next_addresses(ahead))
+                    .map(|address| (address, FREE_PERIOD));
+                let is_active = self.is_active();
+                let vips = ledger.addresses().filter(|_| is_active).map(|address| (address, VIP_PERIOD));
+                conflicts.findings().due(free.chain(vips), ROUND, Instant::now())
+            };
+            if !due.is_empty() {
+                conflicts.probe(due).await;
+                conflicts.report(&self.state().await.ledger);
+            }
+            let is_busy = timeout(PERIOD, conflicts.given_out.notified()).await.is_ok();
+            ahead = if is_busy { AHEAD_WHEN_BUSY } else { AHEAD };
+            tokio::time::sleep(probe::DURATION).await;
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Asks the outside network who has an address, by ARP probes (RFC 5227) and neighbour solicitations.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::IpAddr;
+use std::thread::sleep;
+use std::time::Duration;
+
+use socket2::{SockFilter, SockRef};
+
+use crate::kernel::layout::Layout;
+use crate::kernel::netlink::route::Mac;
+use crate::kernel::wire::{self, Wire};
+
+/// Hosts on a switched network answer within a few milliseconds.
+pub const DURATION: Duration = Duration::from_millis(100);
+const TRIES: u32 = 2;
+const BURST: usize = 64;
+const PAUSE: Duration = Duration::from_millis(5);
+
+/// Classic BPF that passes only ICMPv6 neighbour advertisements, or balanced traffic would crowd them out.
+const ADVERTISEMENTS: [SockFilter; 6] = {
+    const LOAD_BYTE: u16 = 0x30;
+    const IF_EQUAL: u16 = 0x15;
+    const PASS_BYTES: u16 = 0x06;
+    [
+        SockFilter::new(LOAD_BYTE, 0, 0, wire::HEADER as u32 + 6),
+        SockFilter::new(IF_EQUAL, 0, 3, 58),
+        SockFilter::new(LOAD_BYTE, 0, 0, wire::HEADER as u32 + 40),
+        SockFilter::new(IF_EQUAL, 0, 1, 136),
+        SockFilter::new(PASS_BYTES, 0, 0, 128),
+        SockFilter::new(PASS_BYTES, 0, 0, 0),
+    ]
+};
+
+/// The hosts, other than the group's active agent, that answer for each address. It must run in the namespace.
+pub fn ask(layout: &Layout, addresses: &[IpAddr]) -> io::Result<HashMap<IpAddr, Vec<Mac>>> {
+    let link = &layout.outside.link;
+    let mut wires = vec![Wire::open(link, wire::ARP)?];
+    if addresses.iter().any(IpAddr::is_ipv6) {
+        let wire = Wire::open(link, wire::IPV6)?;
+        SockRef::from(&wire).attach_filter(&ADVERTISEMENTS)?;
+        wires.push(wire);
+    }
+    let (ours, mut answers) = (layout.shared_mac(&layout.outside), HashMap::<_, Vec<_>>::new());
+    let mut listen = |time| {
+        sleep(time);
+        for wire in &wires {
+            wire.receive(|frame| {
+                let sender = frame.get(6..).and_then(<[u8]>::first_chunk).filter(|sender| **sender != ours);
+                if let Some((address, sender)) = wire::answer(wire.mac, frame).zip(sender) {
+                    answers.entry(address).or_default().push(*sender);
+                }
+            });
+        }
+    };
+    for _ in 0..TRIES {
+        for burst in addresses.chunks(BURST) {
+            burst.iter().for_each(|address| wires[0].send(&wire::probe(wires[0].mac, *address)));
+            listen(PAUSE);
+        }
+        listen(DURATION / TRIES);
+    }
+    Ok(answers)
+}

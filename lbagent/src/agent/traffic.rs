@@ -1,0 +1,75 @@
+//! Whether what the agent has stored carries traffic, and what keeps it from that.
+
+use std::collections::BTreeMap;
+
+use pontoon_proto::{Name, OwnerId, Reason, Refusal, v1};
+
+use super::{Agent, Fault};
+use crate::ha::Role;
+use crate::ledger::Key;
+
+/// One owner's part.
+#[derive(Debug, Default, PartialEq)]
+pub struct Traffic {
+    pub standby: bool,
+    pub fault: Option<Refusal>,
+    pub problems: BTreeMap<Name, Refusal>,
+}
+
+impl Traffic {
+    /// For somebody who knows `before`.
+    pub fn message(&self, before: &Self) -> v1::Traffic {
+        let ended = before.problems.keys().filter(|name| !self.problems.contains_key(name));
+        let begun = self.problems.keys().filter(|name| before.problems.get(name) != self.problems.get(name));
+        let problem = |name: &Name| v1::Problem {
+            name: name.to_string(),
+            cause: self.problems.get(name).cloned().map(Into::into),
+        };
+        let problems = ended.chain(begun).map(problem).collect();
+        v1::Traffic { standby: self.standby, fault: self.fault.clone().map(Into::into), problems }
+    }
+}
+
+impl Agent {
+    /// Whether its kernel carries the traffic.
+    pub fn is_active(&self) -> bool {
+        self.ha.as_ref().is_none_or(|ha| ha.status().role == Role::Active)
+    }
+
+    pub fn is_stuck(&self) -> bool {
+        self.faults.has(Fault::Store) || self.faults.has(Fault::Kernel)
+    }
+
+    /// What concerns every load balancer.
+    pub fn general_problem(&self) -> Option<Refusal> {
+        let is_full = self.usage.borrow().is_table_full();
+        let fault =
+            self.faults.get(Fault::Kernel).or(self.faults.get(Fault::ConnectionTable).filter(|_| is_full))?;
+        Some(Refusal {
+            family: None,
+            reason: Reason::NotServing,
+            message: format!("on agent {}, {fault}", self.name),
+        })
+    }
+
+    /// The gravest problem of each of the wanted load balancers that has any.
+    pub fn problems(&self, wanted: impl Fn(&Key) -> bool) -> BTreeMap<Key, Refusal> {
+        let (serving, conflicts) = (self.serving.problems.borrow(), self.conflicts.problems.borrow());
+        let all = serving.lacking_backends.iter().chain(&*conflicts).chain(&serving.refused_by_kernel);
+        all.filter(|(key, _)| wanted(key)).map(|(key, problem)| (key.clone(), problem.clone())).collect()
+    }
+
+    pub fn traffic(&self, wanted: impl Fn(&Key) -> bool) -> Traffic {
+        let problems = self.problems(wanted).into_iter().map(|(key, problem)| (key.name, problem)).collect();
+        Traffic { standby: !self.is_active(), fault: self.general_problem(), problems }
+    }
+
+    /// A standby vouches for an active peer that has copied the same set, as it does when the owner cannot reach it.
+    pub async fn traffic_of(&self, owner: &OwnerId) -> Traffic {
+        let mut traffic = self.traffic(|key| key.owner == *owner);
+        if let Some(copied) = self.peers.served_generation(owner).filter(|_| traffic.standby) {
+            traffic.standby = copied != self.state().await.ledger.generation(owner);
+        }
+        traffic
+    }
+}

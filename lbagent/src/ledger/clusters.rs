@@ -1,0 +1,83 @@
+//! Telling apart clusters that hold one certificate.
+
+use std::collections::HashMap;
+
+use pontoon_proto::v1::{self, Origin};
+use pontoon_proto::{Invalid, Node, OwnerId, limits, parse_all};
+
+use super::{Contact, Error, Ledger, Request};
+
+impl Ledger {
+    /// The owner for a cluster whose certificate names `scope`: that very one for the first, and one with its UID for
+    /// each further cluster. `peers` has what other agents say in [`Self::clusters`].
+    pub fn identify(
+        &mut self,
+        scope: &OwnerId,
+        cluster: v1::Cluster,
+        peers: &HashMap<String, String>,
+        request: Request,
+    ) -> Result<OwnerId, Error> {
+        let invalid = |Invalid(message)| Error::Refused(message);
+        let further = scope.for_cluster(&cluster.uid).map_err(invalid)?;
+        let is_known_as_further = self.contact(&further).at != 0 || peers.contains_key(further.as_str());
+        let first = Some(self.contact(scope).cluster).filter(|uid| !uid.is_empty());
+        let is_first = match first.or_else(|| peers.get(scope.as_str()).cloned()) {
+            Some(uid) => uid == cluster.uid,
+            None if is_known_as_further => false,
+            None => self.could_be(scope, &cluster.entry_uids, &parse_all(cluster.nodes).map_err(invalid)?),
+        };
+        if is_first {
+            self.touch(scope, request)?;
+            self.bind(scope, cluster.uid);
+            return Ok(scope.clone());
+        }
+        let holders =
+            self.contacts.iter().filter(|(owner, it)| owner.scope() == scope.as_str() && it.at != 0);
+        if !is_known_as_further && holders.count() >= limits::CLUSTERS_PER_CERTIFICATE {
+            return Err(Error::Limit(format!(
+                "{} clusters have used the certificate of {scope}: remove old ones with `lbctl owner purge`",
+                limits::CLUSTERS_PER_CERTIFICATE
+            )));
+        }
+        Ok(further)
+    }
+
+    /// The UID of the cluster that each owner is.
+    pub fn clusters(&self) -> HashMap<String, String> {
+        let known = self.contacts.iter().filter(|(_, contact)| contact.at != 0);
+        let uids =
+            known.map(|(owner, contact)| (owner.to_string(), owner.cluster().unwrap_or(&contact.cluster)));
+        uids.filter(|(_, uid)| !uid.is_empty()).map(|(owner, uid)| (owner, uid.into())).collect()
+    }
+
+    /// Two clusters that connect at the same moment can each be the first on another agent. The lower UID then
+    /// counts. Returns the owners whose streams must start again.
+    pub fn agree_on_clusters(&mut self, peer: &HashMap<String, String>, request: Request) -> Vec<OwnerId> {
+        let mut mistaken = Vec::new();
+        for (owner, theirs) in peer {
+            let Ok(owner) = owner.parse::<OwnerId>() else { continue };
+            if let Ok(further) = owner.for_cluster(theirs)
+                && *theirs < self.contact(&owner).cluster
+            {
+                self.bind(&owner, theirs.clone());
+                drop(self.purge(&further, false, request));
+                mistaken.extend([owner, further]);
+            }
+        }
+        mistaken
+    }
+
+    fn bind(&mut self, owner: &OwnerId, cluster: String) {
+        self.contacts.set(owner, Some(Contact { cluster, ..self.contact(owner) }));
+    }
+
+    /// Whether a set that was stored without its cluster's UID can be of a cluster with these Services and Nodes.
+    fn could_be(&self, owner: &OwnerId, entry_uids: &[String], nodes: &[Node]) -> bool {
+        let mut stored =
+            self.holdings_of(owner).filter(|(_, holding)| holding.origin == Origin::Set).peekable();
+        let mut stored_nodes = self.nodes.get(owner).into_iter().flat_map(|nodes| nodes.iter());
+        stored.peek().is_none()
+            || stored.any(|(_, holding)| entry_uids.contains(&holding.uid))
+            || stored_nodes.any(|stored| nodes.iter().any(|node| node.is_same(stored)))
+    }
+}
