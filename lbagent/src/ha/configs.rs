@@ -5,13 +5,17 @@ use std::path::{Path, PathBuf};
 
 use crate::config::Group;
 use crate::kernel::gate::{CONNTRACK_SYNC_PORT, lease_address};
-use crate::kernel::layout::{Layout, sync_address, vrrp_address};
+use crate::kernel::layout::{AdvertLink, Layout, sync_address};
 use crate::kernel::netlink::ipvs::SYNC_GROUP6;
 
 /// keepalived adds the number in the priority file to this.
 pub const BASE_PRIORITY: i16 = 100;
-/// Room for a complete copy of some 100,000 connections, which is sent in one burst.
 const SOCKET_BUFFER: u32 = 32 << 20;
+/// A complete copy is sent in one burst. The kernel allows twice this, which is about 190 bytes for each of the
+/// installer's 2²⁰ connections, and charges the container only for what is waiting.
+const INBOX_BUFFER: u32 = 96 << 20;
+/// conntrackd's cache follows the kernel's table, so `nf_conntrack_max` bounds its memory long before this does.
+const MOST_CONNECTIONS: u32 = 1 << 22;
 const LONGEST_SOCKET_PATH: usize = 107;
 
 /// The files in `runDir`.
@@ -46,8 +50,8 @@ impl Files {
 
 /// keepalived holds no address that carries traffic, only a link-local beacon on each shared interface. Its
 /// announcements of those teach the switches where the shared MAC addresses are, with no help from the agent.
-pub fn keepalived(layout: &Layout, group: &Group, files: &Files) -> Option<String> {
-    let me = vrrp_address(group.me())?;
+pub fn keepalived(layout: &Layout, group: &Group, files: &Files, link: &AdvertLink<'_>) -> String {
+    let me = link.me;
     let id = group.router_id;
     let beacon = |number: u8| match me {
         IpAddr::V4(_) => format!("{}/32 scope link", Ipv4Addr::new(169, 254, id, number)),
@@ -57,9 +61,11 @@ pub fn keepalived(layout: &Layout, group: &Group, files: &Files) -> Option<Strin
     let beacons =
         layout.sides().zip(1..).map(|(side, n)| format!("{} dev {} no_track", beacon(n), side.floating));
     let beacons = beacons.collect::<Vec<_>>().join("\n        ");
-    let peers = std::iter::once(lease_address(me)).chain(group.peers().filter_map(vrrp_address));
+    let peers = std::iter::once(lease_address(me)).chain(link.peers.iter().copied());
     let peers = peers.map(|peer| peer.to_string()).collect::<Vec<_>>().join("\n        ");
-    Some(format!(
+    // A direct cable loses its carrier when the peer dies, which is just when this agent must serve.
+    let tracking = if link.private { "\n    dont_track_primary" } else { "" };
+    format!(
         r#"# Written by lbagent, which overwrites any change.
 global_defs {{
     # Without a name, keepalived asks DNS for one, and waits.
@@ -88,7 +94,7 @@ track_file priority {{
 vrrp_instance pontoon {{
     state BACKUP
     nopreempt
-    interface {interface}
+    interface {interface}{tracking}
     virtual_router_id {id}
     priority {BASE_PRIORITY}
     advert_int {interval:.2}
@@ -107,9 +113,14 @@ vrrp_instance pontoon {{
 "#,
         hold = files.hold.display(),
         priority = files.priority.display(),
-        interface = layout.node_side().link,
+        interface = link.interface,
         interval = group.advert_interval.as_secs_f64(),
-    ))
+    )
+}
+
+/// Whether a configuration of keepalived has its adverts on this interface.
+pub fn advertises_on(config: &str, interface: &str) -> bool {
+    config.lines().any(|line| line.split_whitespace().eq(["interface", interface]))
 }
 
 /// NOTRACK, because only the active agent may speak (the gate sees to that), so nothing can be acknowledged.
@@ -136,11 +147,13 @@ pub fn conntrackd(layout: &Layout, group: &Group, files: &Files) -> Option<Strin
 Sync {{
     Mode NOTRACK {{
         DisableExternalCache on
+        # The active container's agent, which orders the other copies, may be down.
+        StartupResync on
     }}
     {channel} {CONNTRACK_SYNC_PORT}
         Interface {interface}
         SndSocketBuffer {SOCKET_BUFFER}
-        RcvSocketBuffer {SOCKET_BUFFER}
+        RcvSocketBuffer {INBOX_BUFFER}
         Checksum on
     }}
 }}
@@ -155,13 +168,15 @@ General {{
     # which leaves the standby with the old backend.
     EventIterationLimit 1
     HashSize 65536
-    HashLimit 4194304
+    HashLimit {MOST_CONNECTIONS}
     LockFile {lock}
     UNIX {{
         Path {socket}
     }}
     NetlinkBufferSize 4194304
     NetlinkBufferSizeMaxGrowth {SOCKET_BUFFER}
+    # The changes that an overrun has lost are otherwise sent only after 30 seconds.
+    NetlinkOverrunResync 1
     Filter From Userspace {{
         Protocol Accept {{
             TCP

@@ -70,9 +70,25 @@ impl Daemon {
         command
     }
 
+    pub fn configuration(&self) -> Option<String> {
+        fs::read_to_string(&self.config).ok()
+    }
+
+    /// Kills it, so that it starts again with this text. A keepalived that was asked to end would resign.
+    pub fn replace(&mut self, text: &str) -> io::Result<()> {
+        notes::replace(&self.config, text.as_bytes())?;
+        let Some(first) = self.find() else { return Ok(()) };
+        // Or it would start another child.
+        kill(first, Signal::SIGSTOP)?;
+        for process in self.processes().into_iter().filter(|process| *process != first).chain([first]) {
+            let _ = kill(process, Signal::SIGKILL);
+        }
+        self.child.take().map_or(Ok(()), |mut child| child.wait().map(drop))
+    }
+
     /// A running process is only disturbed if the text is new.
     pub fn configure(&mut self, text: &str) -> io::Result<()> {
-        if fs::read_to_string(&self.config).is_ok_and(|current| current == text) {
+        if self.configuration().is_some_and(|current| current == text) {
             return Ok(());
         }
         notes::replace(&self.config, text.as_bytes())?;
@@ -111,10 +127,14 @@ impl Daemon {
 
     /// keepalived's child has the same command line as its parent, which is the one to signal.
     fn find(&self) -> Option<Pid> {
-        let numbers =
-            fs::read_dir("/proc").ok()?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-        let ours: Vec<_> = numbers.map(Pid::from_raw).filter(|process| self.is_ours(*process)).collect();
+        let ours = self.processes();
         ours.iter().copied().find(|process| parent(*process).is_none_or(|parent| !ours.contains(&parent)))
+    }
+
+    fn processes(&self) -> Vec<Pid> {
+        let entries = fs::read_dir("/proc").into_iter().flatten();
+        let numbers = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        numbers.map(Pid::from_raw).filter(|process| self.is_ours(*process)).collect()
     }
 
     fn is_ours(&self, process: Pid) -> bool {

@@ -58,6 +58,8 @@ pub struct Standing {
     /// Its store or its kernel cannot take changes.
     pub stuck: bool,
     pub priority: u8,
+    /// Its adverts use the peer link.
+    pub private_adverts: bool,
 }
 
 impl Standing {
@@ -72,8 +74,10 @@ impl Standing {
 pub struct Peer {
     pub index: usize,
     pub standing: Standing,
-    /// It has long been heard only on other links than the one that VRRP uses.
+    /// Its adverts and ours do not reach each other.
     pub split: bool,
+    /// It is heard on the peer link, and can advertise there.
+    pub on_peer_link: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -136,7 +140,7 @@ impl Election {
         count(&mut self.unled, !me.active && !led);
         self.has_followed = !me.active && (self.has_followed || led);
         self.has_served |= me.active;
-        if me.lost > 0 {
+        if me.active && me.lost > 0 {
             self.lacks_connections = true;
         } else if (self.following > 0 && me.caught_up) || self.tenure >= TENURE_ROUNDS {
             self.lacks_connections = false;
@@ -237,11 +241,12 @@ mod tests {
         caught_up: true,
         stuck: false,
         priority: 189,
+        private_adverts: false,
     };
     const ACTIVE: Standing = Standing { active: true, priority: 200, ..STANDBY };
 
     fn peer(standing: Standing) -> [Peer; 1] {
-        [Peer { index: 1, standing, split: false }]
+        [Peer { index: 1, standing, split: false, on_peer_link: false }]
     }
 
     fn run(election: &mut Election, rounds: u32, me: Standing, peers: &[Peer]) -> Decision {
@@ -283,7 +288,7 @@ mod tests {
 
     #[test]
     fn of_two_equal_masters_that_adverts_do_not_reach_exactly_one_yields_and_stays_out() {
-        let other = |index| [Peer { index, standing: ACTIVE, split: true }];
+        let other = |index| [Peer { index, standing: ACTIVE, split: true, on_peer_link: false }];
         assert!(!run(&mut Election::new(0, 2, PERIOD, None), 100, ACTIVE, &other(1)).hold);
         let mut second = Election::new(1, 2, PERIOD, None);
         assert!(run(&mut second, RIVAL_ROUNDS, ACTIVE, &other(0)).hold);

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::copies::Progress;
 use super::election::Standing;
+use super::freshness::Stamp;
 
 /// IEEE 802's first EtherType for local use.
 pub const ETHER_TYPE: u16 = 0x88b5;
@@ -26,6 +27,8 @@ pub struct Heartbeat {
     pub witnesses: Vec<IpAddr>,
     /// The same for the nodes' network, where it meets only those whose health it checks.
     pub inside_witnesses: Vec<IpAddr>,
+    /// Each link adds its own. The first release sends none.
+    pub stamp: Option<Stamp>,
 }
 
 /// Signs heartbeats, and tells those of this group from all others.
@@ -85,7 +88,11 @@ mod fuzz {
     /// The input is signed first, since nothing else gets as far as the JSON.
     #[test]
     fn heartbeat() {
-        let seed = Heartbeat { witnesses: vec![[192, 0, 2, 1].into()], ..Heartbeat::default() };
+        let seed = Heartbeat {
+            stamp: Some(Stamp::default()),
+            witnesses: vec![[192, 0, 2, 1].into()],
+            ..Heartbeat::default()
+        };
         let seal = Seal::new([1; 32], b"a");
         Fuzz::seeds(serde_json::to_vec(&seed)).words("null true [] {} 1e999").bytes(move |body| {
             assert_eq!(seal.decode(&[MAGIC, body].concat()), None);

@@ -1,14 +1,17 @@
 //! Standing in for each other. keepalived elects, a lease in the kernel lets only its master answer (see
-//! `kernel::ruleset`), and conntrackd and IPVS copy connections. All of that goes on without the agent.
+//! `kernel::gate`), and conntrackd and IPVS copy connections. All of that goes on without the agent.
 //!
 //! The agent adds what keepalived cannot know: whether its networks lead anywhere, whether a peer is better
 //! off, and whether the standby has caught up. It steers keepalived through two files.
 
+mod absence;
+mod adverts;
 mod audit;
 mod configs;
 mod copies;
 mod daemon;
 mod election;
+mod freshness;
 mod heartbeat;
 mod link;
 mod sender;
@@ -209,7 +212,7 @@ impl Ha {
     /// Sends the connections once more, lets a standby that has them take over, and returns its name.
     pub async fn hand_over(&self) -> Result<String, Error> {
         let _alone = self.handing_over.lock().await;
-        // A lease lapses for a moment whenever keepalived is kept waiting.
+        // The lease is gone for a moment whenever a standby steps in for a keepalived that was kept waiting.
         let decided = |view: &View| view.me.active || view.peers.iter().any(|peer| peer.standing.active);
         let view =
             self.wait(self.patience, decided).await.filter(|view| view.me.active).ok_or(Error::NotActive)?;

@@ -5,23 +5,22 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use super::configs::Files;
-
+use crate::kernel::clock::since_boot;
 use crate::kernel::netlink::conntrack::Conntrack;
 use crate::kernel::{self, Kernel};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(30);
 
-struct Order {
-    number: u64,
+enum Order {
+    /// Frees the ports of inherited connections that have closed.
+    Reopen,
     /// conntrackd's cache misses what it has written for a peer, as a standby or after a split, and so can hold
     /// connections that have ended. Periodic copies keep it, since one that ends while it is empty goes unreported.
-    afresh: bool,
-    /// Whether this agent has just taken over.
-    first: bool,
+    Copy { number: u64, afresh: bool },
 }
 
 pub struct Sender {
@@ -31,6 +30,7 @@ pub struct Sender {
     period: Duration,
     /// When the last copy was ordered, if this agent has been active ever since.
     last: Option<Instant>,
+    reopened: bool,
 }
 
 impl Sender {
@@ -41,16 +41,16 @@ impl Sender {
         let (socket, done) = (files.conntrackd_socket.clone(), Arc::clone(&finished));
         kernel.namespace.spawn("copies", move || {
             for order in queue {
-                // Not on the kernel's worker, where it would hold up rescues just when they matter most.
-                if order.first
-                    && let Err(error) = Conntrack::open().and_then(|mut table| table.allow_reopening())
-                {
-                    tracing::warn!(%error, "cannot free the ports of inherited connections for new ones");
-                }
+                let Order::Copy { number, afresh } = order else {
+                    if let Err(error) = Conntrack::open().and_then(|mut table| table.allow_reopening()) {
+                        tracing::warn!(%error, "cannot free the ports of inherited connections for new ones");
+                    }
+                    continue;
+                };
                 let began = Instant::now();
-                match copy(&socket, order.afresh) {
+                match copy(&socket, afresh) {
                     Ok(()) => {
-                        done.store(order.number, Ordering::Relaxed);
+                        done.store(number, Ordering::Relaxed);
                         // A standby that keeps asking must not keep conntrackd from sending changes.
                         std::thread::sleep(began.elapsed());
                     }
@@ -63,30 +63,41 @@ impl Sender {
         })?;
         let timeouts = kernel.layout.network.timeouts;
         // Numbers go on rising across restarts.
-        let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
-        Ok(Self { orders, finished, started, period: timeouts.tcp.min(timeouts.udp) / 3, last: None })
+        let started = since_boot().as_millis() as u64;
+        Ok(Self {
+            orders,
+            finished,
+            started,
+            period: timeouts.tcp.min(timeouts.udp) / 3,
+            last: None,
+            reopened: false,
+        })
     }
 
     pub fn finished(&self) -> u64 {
         self.finished.load(Ordering::Relaxed)
     }
 
-    /// One round as the active agent, given the highest number that a standby asks for and the one that a
+    /// One round as the active agent.
+    pub fn take_over(&mut self) {
+        self.reopened = self.reopened || self.orders.try_send(Order::Reopen).is_ok();
+    }
+
+    /// One round as the undisputed active agent, given the highest number that a standby asks for and the one that a
     /// handover waits for.
     pub fn serve(&mut self, asked: u64, for_handover: u64) {
         let needed = asked.max(for_handover);
         let due = self.last.is_none_or(|last| last.elapsed() >= self.period);
         let number = needed.max(self.started + 1);
         let wanted = needed > self.finished();
-        let first = self.last.is_none();
-        let order = Order { number, afresh: first || asked > self.finished(), first };
+        let order = Order::Copy { number, afresh: self.last.is_none() || asked > self.finished() };
         if (due || wanted) && self.orders.try_send(order).is_ok() {
             (self.started, self.last) = (number, Some(Instant::now()));
         }
     }
 
     pub fn stand_by(&mut self) {
-        self.last = None;
+        (self.last, self.reopened) = (None, false);
     }
 }
 

@@ -1,6 +1,6 @@
 //! The loop beside keepalived: it listens, decides, and tells keepalived and the peers. Twice an advert.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
+use super::absence::Absence;
+use super::adverts::Adverts;
 use super::configs::{self, BASE_PRIORITY, Files};
 use super::copies::{Inbox, Progress, Receiver};
 use super::daemon::Daemon;
@@ -18,9 +20,12 @@ use super::link::{HEARD_ROUNDS, Link};
 use super::sender::Sender;
 use super::{Role, Status, View, Wishes};
 use crate::config::Group;
-use crate::kernel::gate::{CONNTRACK_SYNC_PORT, PREEMPTING_SET, sync_lease};
-use crate::kernel::layout::Side;
+use crate::kernel::gate::{
+    ABSENT_SET, ADVERTISING_SET, CONNTRACK_SYNC_PORT, LEASE_SET, PREEMPTING_SET, YES, sync_lease,
+};
+use crate::kernel::layout::{Side, sync_address};
 use crate::kernel::netlink::nftables::Nftables;
+use crate::kernel::netlink::octets;
 use crate::kernel::netlink::route::Routing;
 use crate::kernel::{Context, Error, Kernel, notes};
 
@@ -32,8 +37,10 @@ const OFFERED_WITNESSES: usize = 3;
 const INBOX_PERIOD: u64 = 20;
 /// A peer that is silent for less was only busy.
 const ABSENT_ROUNDS: u64 = 4 * HEARD_ROUNDS;
-/// Ample for two masters that have just met to part.
-const CONTEST_ROUNDS: u64 = 2 * HEARD_ROUNDS;
+/// Ample for two masters that have just met to part, and for a successor to outrank the agent before it.
+const CONTEST_ROUNDS: u64 = 3 * HEARD_ROUNDS;
+/// Fewer than keepalived waits for an advert: the loss of the peer link alone must not make a second master.
+const PEER_LINK_ROUNDS: u64 = 3;
 
 /// What the heartbeats of one round have changed.
 #[derive(Default)]
@@ -56,6 +63,10 @@ pub struct Watch {
     links: Vec<Link>,
     daemons: [Daemon; 2],
     election: Election,
+    adverts: Adverts,
+    absence: Absence,
+    /// What the gate was last told of absent peers.
+    ignored: Option<BTreeSet<usize>>,
     sender: Sender,
     receiver: Receiver,
     round: u64,
@@ -67,8 +78,8 @@ pub struct Watch {
     was_eligible: bool,
     me: Standing,
     rivalled: bool,
-    /// The last round in which it was active without any network.
-    cut_off: Option<u64>,
+    /// The last round in which it was not active, or had a rival, or no network.
+    contested: u64,
     /// When this agent last held the lease, or may have.
     served: Option<Instant>,
     /// The peer whose connections the replicas may be audited against.
@@ -95,12 +106,18 @@ impl Watch {
             priority: priority.unwrap_or(1),
             preempt: false,
         };
+        let keepalived = Daemon::keepalived(&files);
+        let stays = |config: String| configs::advertises_on(&config, &layout.node_side().link);
+        let private = group.peer_interface.is_some() && !keepalived.configuration().is_some_and(stays);
         let mut watch = Self {
+            adverts: Adverts::new(private),
+            absence: Absence::default(),
+            ignored: None,
             links: links.collect::<Result<_, _>>()?,
             seal: Seal::new(secret, &layout.shared_mac(&layout.outside)),
             routing: Routing::open().cannot("open a netlink socket")?,
             nftables: Nftables::open().cannot("reach nftables")?,
-            daemons: [Daemon::keepalived(&files), Daemon::conntrackd(&files)],
+            daemons: [keepalived, Daemon::conntrackd(&files)],
             election: Election::new(
                 group.index(),
                 group.members.len(),
@@ -114,7 +131,7 @@ impl Watch {
             was_eligible: !told.hold,
             me: Standing::default(),
             rivalled: false,
-            cut_off: None,
+            contested: 0,
             served: (!told.hold).then(Instant::now),
             authority: None,
             told,
@@ -124,8 +141,7 @@ impl Watch {
             wishes,
         };
         watch.write(told)?;
-        let texts = [configs::keepalived, configs::conntrackd]
-            .map(|render| render(&layout, &watch.group, &watch.files));
+        let texts = [watch.keepalived_config(), configs::conntrackd(&layout, &watch.group, &watch.files)];
         for (daemon, text) in watch.daemons.iter_mut().zip(texts) {
             let text =
                 text.ok_or_else(|| Error::Setup("every member of the group needs a fixed address".into()))?;
@@ -135,6 +151,16 @@ impl Watch {
                 .cannot(format!("start {0} (a group needs it: apt install {0})", daemon.name))?;
         }
         Ok(watch)
+    }
+
+    fn keepalived_config(&self) -> Option<String> {
+        let layout = &self.kernel.layout;
+        Some(configs::keepalived(
+            layout,
+            &self.group,
+            &self.files,
+            &layout.advert_link(self.adverts.private)?,
+        ))
     }
 
     pub fn period(&self) -> Duration {
@@ -166,6 +192,8 @@ impl Watch {
         let before = self.me;
         self.me = self.examine(!peers.is_empty(), &news, &mut faults)?;
         self.copy(&peers);
+        let moves = self.choose_advert_link(&peers)?;
+        let peers = if moves { self.heard() } else { peers };
 
         // Switches may have learnt the shared addresses from a rival, or from a peer that was cut off.
         let rivalled = self.me.active && peers.iter().any(|peer| peer.standing.active);
@@ -181,15 +209,68 @@ impl Watch {
         if decision.preempt && !self.told.preempt {
             tracing::warn!("taking over, since no agent runs beside the keepalived that advertises");
         }
+        // keepalived has had a round to resign. It cannot if it has stalled, or its interface is down.
+        let resigns = self.me.active && decision.hold && self.told.hold;
         if decision != self.told {
             self.write(decision)?;
         }
+        if resigns {
+            self.nftables.fill(LEASE_SET, Vec::new()).cannot("give up the lease")?;
+        }
+        if moves {
+            self.move_adverts()?;
+        }
         if decision.preempt {
-            let time = self.group.advert_interval * 10;
-            self.nftables.add_mark(PREEMPTING_SET, time).cannot("ignore the master's adverts")?;
+            self.nftables.fill(PREEMPTING_SET, vec![YES.into()]).cannot("ignore the master's adverts")?;
         }
         self.speak();
+        self.ignore_absent(&peers)?;
         Ok(self.view(&peers, faults))
+    }
+
+    /// Returns whether keepalived has to move.
+    fn choose_advert_link(&mut self, peers: &[Peer]) -> Result<bool, Error> {
+        if self.adverts.is_moving() {
+            let advertising = self.nftables.is_filled(ADVERTISING_SET).cannot("read the lease")?;
+            self.adverts.follow_move(self.me.active, advertising);
+        }
+        let moves = self.adverts.choose(self.me, peers, self.group.members.len());
+        self.me.private_adverts = self.adverts.are_private();
+        Ok(moves)
+    }
+
+    /// The lease outlasts the old keepalived, so the traffic goes on.
+    fn move_adverts(&mut self) -> Result<(), Error> {
+        match self.adverts.private {
+            true => tracing::info!("moving the adverts to the peer link"),
+            false => {
+                tracing::warn!("moving the adverts to the nodes' network, since a peer lacks the peer link")
+            }
+        }
+        let text = self.keepalived_config().unwrap_or_default();
+        let [keepalived, _] = &mut self.daemons;
+        keepalived.replace(&text).cannot("restart keepalived")?;
+        self.nftables.fill(ADVERTISING_SET, Vec::new()).cannot("forget the last advert")
+    }
+
+    fn ignore_absent(&mut self, peers: &[Peer]) -> Result<(), Error> {
+        if self.me.active {
+            let others = (0..self.group.members.len()).filter(|index| *index != self.group.index());
+            let patience = sync_lease(&self.group).div_duration_f32(self.period()).ceil() as u32;
+            self.absence.follow(others, peers, patience);
+        } else if self.authority.is_some() {
+            self.absence = Absence::default();
+        }
+        let absent = &self.absence.absent;
+        // After a restart the gate knows better, until the peers have had time to be heard or missed.
+        if self.ignored.as_ref() != Some(absent) && self.round > 2 * ABSENT_ROUNDS {
+            let addresses = absent.iter().filter_map(|index| sync_address(self.group.members.get(*index)?));
+            self.nftables
+                .fill(ABSENT_SET, addresses.map(octets).collect())
+                .cannot("note the absent peers")?;
+            self.ignored = Some(absent.clone());
+        }
+        Ok(())
     }
 
     fn listen(&mut self) -> News {
@@ -202,8 +283,21 @@ impl Watch {
                 .filter(|index| *index != group.index())
         };
         let mut news = News::default();
+        // A heartbeat without a stamp could be a replay. Off the peer link, one counts only while the peer may
+        // still run the first release.
+        let peer_link = group.peer_interface.as_deref();
+        let may_be_old = |index: &usize| {
+            let private = self.links.iter().find(|link| Some(&*link.name) == peer_link);
+            let stamped = private.and_then(|link| link.is_stamped(*index));
+            let elsewhere = || self.links.iter().any(|link| link.is_stamped(*index) == Some(true));
+            !stamped.unwrap_or_else(|| self.adverts.private || elsewhere())
+        };
+        let old: Vec<_> = (0..group.members.len()).filter(may_be_old).collect();
         for link in &mut self.links {
-            for (index, heartbeat) in link.listen(*round, &self.seal, member) {
+            let private = Some(&*link.name) == peer_link;
+            for (index, heartbeat) in
+                link.listen(*round, &self.seal, member, |index| private || old.contains(&index))
+            {
                 let before = self.peers.get(&index);
                 news.returned |= before.is_none_or(|(_, last)| *round - last > ABSENT_ROUNDS);
                 news.witnesses |= before.is_none_or(|(old, _)| {
@@ -220,12 +314,19 @@ impl Watch {
     }
 
     fn heard(&self) -> Vec<Peer> {
-        let election = self.link(&self.kernel.layout.node_side().link);
+        let nodes = self.link(&self.kernel.layout.node_side().link);
+        let peer_link = self.group.peer_interface.as_deref().and_then(|name| self.link(name));
         let recent = self.peers.iter().filter(|(_, (_, last))| self.round - last < HEARD_ROUNDS);
-        let peer = |(&index, (heartbeat, _)): (&usize, &(Heartbeat, u64))| Peer {
-            index,
-            standing: heartbeat.standing,
-            split: !election.is_some_and(|link| link.hears(index, self.round, 2 * HEARD_ROUNDS)),
+        let peer = |(&index, (heartbeat, last)): (&usize, &(Heartbeat, u64))| {
+            let on_peer_link = peer_link.is_some_and(|link| {
+                link.hears(index, *last, PEER_LINK_ROUNDS) && link.is_stamped(index) == Some(true)
+            });
+            let reached = match (self.adverts.private, heartbeat.standing.private_adverts) {
+                (true, true) => on_peer_link,
+                (false, false) => nodes.is_some_and(|link| link.hears(index, self.round, 2 * HEARD_ROUNDS)),
+                _ => false,
+            };
+            Peer { index, standing: heartbeat.standing, split: !reached, on_peer_link }
         };
         recent.map(peer).collect()
     }
@@ -263,7 +364,7 @@ impl Watch {
             }
         });
         me.eligible = elects && self.wishes.eligible().unwrap_or(self.was_eligible);
-        me.active = self.nftables.holds_lease().cannot("read the lease")?;
+        me.active = self.nftables.is_filled(LEASE_SET).cannot("read the lease")?;
         Ok(me)
     }
 
@@ -285,6 +386,10 @@ impl Watch {
                     hosts.extend(self.routing.neighbours(found.index)?);
                 }
             }
+            if side == layout.node_side() {
+                // A peer's kernel answers while its agent is down, and a new standby may know nobody else.
+                hosts.extend(self.group.peers().flat_map(|peer| &peer.fixed).map(|fixed| fixed.addr()));
+            }
             link.meet(hosts.into_iter().filter(|host| !self.kernel.container.contains(host)));
         }
         Ok(())
@@ -298,15 +403,18 @@ impl Watch {
             self.receiver = Receiver::default();
             self.me.caught_up = true;
             let needs = peers.iter().filter_map(|peer| Some(self.peers.get(&peer.index)?.0.copies.needs));
-            if usize::from(self.me.lost) >= self.kernel.layout.sides().count() {
-                self.cut_off = Some(self.round);
+            let cut_off = usize::from(self.me.lost) >= self.kernel.layout.sides().count();
+            if cut_off || peers.iter().any(|peer| peer.standing.active) {
+                self.contested = self.round;
             }
-            // An agent that was cut off has nothing but stale connections to offer, until it has won the election.
-            if self.cut_off.is_none_or(|round| self.round - round > CONTEST_ROUNDS) {
+            self.sender.take_over();
+            // A copy from an agent that then steps back would replace the winner's live entries with older ones.
+            if self.round - self.contested > CONTEST_ROUNDS {
                 self.sender.serve(needs.max().unwrap_or(0), self.wishes.copy.load(Ordering::Relaxed));
             }
             return;
         }
+        self.contested = self.round;
         self.sender.stand_by();
         let Some(sync) = self.kernel.layout.sync_link() else { return };
         let recent = |index| {
@@ -348,7 +456,7 @@ impl Watch {
     }
 
     fn speak(&mut self) {
-        let payload = self.seal.encode(&Heartbeat {
+        let mut heartbeat = Heartbeat {
             name: self.group.name.to_string(),
             standing: self.me,
             copies: Progress {
@@ -359,9 +467,10 @@ impl Watch {
             },
             witnesses: self.witnesses_to_offer(Some(&self.kernel.layout.outside)),
             inside_witnesses: self.witnesses_to_offer(self.kernel.layout.inside.as_ref()),
-        });
+            stamp: None,
+        };
         for link in &mut self.links {
-            link.speak(self.round, self.group.members.len() - 1, &payload);
+            link.speak(self.round, self.group.members.len() - 1, &self.seal, &mut heartbeat);
         }
     }
 

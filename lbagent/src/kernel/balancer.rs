@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::Duration;
 
 use nix::errno::Errno;
 use pontoon_proto::Protocol;
@@ -107,7 +107,7 @@ impl Balancer {
     }
 
     /// Reads everything from the kernel and mends what differs. Returns the number of changes.
-    pub fn reconcile(&mut self, sockets: &mut Sockets, now: SystemTime) -> Result<usize, Error> {
+    pub fn reconcile(&mut self, sockets: &mut Sockets, now: Duration) -> Result<usize, Error> {
         let mut installed = BTreeMap::<_, Installed>::new();
         for (key, service) in sockets.ipvs.sweep().cannot("list the IPVS services")? {
             let found = sockets.ipvs.destinations(key).cannot(format!("list the backends of {key}"))?;
@@ -170,7 +170,7 @@ impl Balancer {
         &mut self,
         keys: &BTreeSet<ServerKey>,
         sockets: &mut Sockets,
-        now: SystemTime,
+        now: Duration,
     ) -> Result<usize, Error> {
         let (mut withdraw, mut admit, mut steps, mut admissions) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
@@ -227,7 +227,7 @@ impl Balancer {
     }
 
     /// Notes which backends are draining now, and forgets servers that are gone.
-    fn settle(&mut self, keys: impl Iterator<Item = ServerKey>, now: SystemTime) {
+    fn settle(&mut self, keys: impl Iterator<Item = ServerKey>, now: Duration) {
         for key in keys {
             let mut draining = BTreeSet::new();
             match (self.wanted.get(&key), self.installed.get(&key)) {
@@ -278,7 +278,7 @@ impl Balancer {
     }
 
     /// Removes the draining backends that are idle or out of time.
-    pub fn finish_drains(&mut self, sockets: &mut Sockets, now: SystemTime) -> Result<(), Error> {
+    pub fn finish_drains(&mut self, sockets: &mut Sockets, now: Duration) -> Result<(), Error> {
         let servers = self.drains.servers();
         if servers.is_empty() {
             return Ok(());
@@ -312,7 +312,7 @@ impl Balancer {
         &self,
         keys: Vec<ServerKey>,
         sockets: &mut Sockets,
-        now: SystemTime,
+        now: Duration,
     ) -> Result<BTreeMap<ServerKey, ServerState>, Error> {
         let mut states = BTreeMap::new();
         for key in keys {

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use super::ServerKey;
 use super::error::Error;
 use super::notes::Note;
 
-type Starts = BTreeMap<SocketAddr, SystemTime>;
+/// Since boot.
+type Starts = BTreeMap<SocketAddr, Duration>;
 
 pub struct Drains {
     note: Note,
@@ -26,7 +27,7 @@ impl Drains {
     }
 
     /// Makes these the server's draining backends. Those that already were keep their start.
-    pub fn set(&mut self, key: ServerKey, backends: BTreeSet<SocketAddr>, now: SystemTime) {
+    pub fn set(&mut self, key: ServerKey, backends: BTreeSet<SocketAddr>, now: Duration) {
         let before = self.started.remove(&key).unwrap_or_default();
         self.changed |= !before.keys().eq(&backends);
         let inherited =
@@ -34,7 +35,7 @@ impl Drains {
         self.changed |= inherited.is_some();
         if !backends.is_empty() {
             let known = inherited.unwrap_or(before);
-            let start = |backend| (backend, known.get(&backend).copied().unwrap_or(now));
+            let start = |backend| (backend, known.get(&backend).map_or(now, |start| now.min(*start)));
             self.started.insert(key, backends.into_iter().map(start).collect());
         }
     }
@@ -44,9 +45,9 @@ impl Drains {
     }
 
     /// A server's draining backends, and how long ago each left.
-    pub fn of(&self, key: ServerKey, now: SystemTime) -> BTreeMap<SocketAddr, Duration> {
+    pub fn of(&self, key: ServerKey, now: Duration) -> BTreeMap<SocketAddr, Duration> {
         let starts = self.started.get(&key).into_iter().flatten();
-        starts.map(|(backend, start)| (*backend, now.duration_since(*start).unwrap_or_default())).collect()
+        starts.map(|(backend, start)| (*backend, now.saturating_sub(*start))).collect()
     }
 
     pub fn contains(&self, key: ServerKey, backend: SocketAddr) -> bool {
@@ -75,7 +76,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let key = ServerKey { vip: [192, 0, 2, 100].into(), protocol: Protocol::Tcp, port: 80 };
         let backend = SocketAddr::from(([198, 51, 100, 11], 30080));
-        let at = |seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
+        let at = Duration::from_secs;
         let mut drains = Drains::new(directory.path()).unwrap();
         drains.set(key, [backend].into(), at(100));
         drains.save().unwrap();
@@ -87,5 +88,21 @@ mod tests {
         drains.set(key, [].into(), at(130));
         drains.set(key, [backend].into(), at(140));
         assert_eq!(drains.of(key, at(141))[&backend], Duration::from_secs(1));
+    }
+
+    #[test]
+    fn a_start_by_the_wall_clock_or_from_an_earlier_boot_cannot_prolong_a_drain() {
+        let key = ServerKey { vip: [192, 0, 2, 100].into(), protocol: Protocol::Tcp, port: 80 };
+        let backend = SocketAddr::from(([198, 51, 100, 11], 30080));
+        for start in
+            [r#"{"secs_since_epoch":1798891200,"nanos_since_epoch":0}"#, r#"{"secs":9000,"nanos":0}"#]
+        {
+            let directory = tempfile::tempdir().unwrap();
+            let note = format!(r#"{{"version":1,"value":{{"{key}":{{"{backend}":{start}}}}}}}"#);
+            std::fs::write(directory.path().join("drains.json"), note).unwrap();
+            let mut drains = Drains::new(directory.path()).unwrap();
+            drains.set(key, [backend].into(), Duration::from_secs(100));
+            assert_eq!(drains.of(key, Duration::from_secs(105))[&backend], Duration::from_secs(5));
+        }
     }
 }

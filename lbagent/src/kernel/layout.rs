@@ -42,6 +42,16 @@ pub struct Placement<'a> {
     pub routed: bool,
 }
 
+/// A link that can carry VRRP adverts, and the members' addresses on it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct AdvertLink<'a> {
+    pub interface: &'a str,
+    /// Whether it is the peer link. Otherwise it is the nodes' network.
+    pub private: bool,
+    pub me: IpAddr,
+    pub peers: Vec<IpAddr>,
+}
+
 impl Layout {
     pub fn new(
         network: &Network,
@@ -126,6 +136,18 @@ impl Layout {
         mac
     }
 
+    pub fn advert_link(&self, private: bool) -> Option<AdvertLink<'_>> {
+        let group = self.group.as_ref()?;
+        let interface = if private { group.peer_interface.as_deref()? } else { &self.node_side().link };
+        let address = if private { sync_address } else { fixed_address };
+        let peers = group.peers().filter_map(address).collect();
+        Some(AdvertLink { interface, private, me: address(group.me())?, peers })
+    }
+
+    pub fn advert_links(&self) -> impl Iterator<Item = AdvertLink<'_>> {
+        [false, true].into_iter().filter_map(|private| self.advert_link(private))
+    }
+
     /// Where a group copies connections: its private link if it has one, and otherwise the nodes' network.
     pub fn sync_link(&self) -> Option<SyncLink> {
         let group = self.group.as_ref()?;
@@ -137,12 +159,11 @@ impl Layout {
     }
 }
 
-/// The address from which a member sends VRRP adverts.
-pub fn vrrp_address(member: &Member) -> Option<IpAddr> {
+fn fixed_address(member: &Member) -> Option<IpAddr> {
     member.fixed.first().map(IpNet::addr)
 }
 
 /// The address from which a member sends its connections.
 pub fn sync_address(member: &Member) -> Option<IpAddr> {
-    member.peer_address.map(|address| address.addr()).or_else(|| vrrp_address(member))
+    member.peer_address.map(|address| address.addr()).or_else(|| fixed_address(member))
 }

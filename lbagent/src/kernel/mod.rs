@@ -4,7 +4,7 @@
 //! Kernel ──jobs──► worker ─► adopt, network   interfaces, addresses, sysctls, rules: once, then on repair
 //!                         ─► balancer         observe ─► plan ─► IPVS, set elements, routes
 //!                         ─► announce         gratuitous ARP and neighbour advertisements
-//! rescue ──jobs──► worker ─► balancer         in a group: conntrack entries that IPVS should have spared
+//! rescue ─► conntrack                         in a group: conntrack entries that IPVS should have spared
 //! ```
 //!
 //! All of it stays in the kernel when the agent exits, and is taken over as it is by the next.
@@ -12,6 +12,7 @@
 mod adopt;
 mod announce;
 mod balancer;
+pub(crate) mod clock;
 mod drains;
 mod error;
 mod firewall;
@@ -105,8 +106,9 @@ impl Kernel {
             container,
         };
         if kernel.layout.group.is_some() {
-            let casualties = kernel.ask(|_| Casualties::open().cannot("listen to conntrack")).await?;
-            rescue::start(&kernel, casualties)?;
+            let open = || io::Result::Ok((Casualties::open()?, Conntrack::open()?));
+            let (casualties, conntrack) = kernel.ask(move |_| open().cannot("listen to conntrack")).await?;
+            rescue::start(&kernel, casualties, conntrack)?;
         }
         Ok(kernel)
     }
@@ -146,6 +148,14 @@ impl Kernel {
     /// Every connection that is translated here, or would be after a failover.
     pub(crate) async fn translations(&self) -> Result<Vec<Translation>, Error> {
         self.ask(|worker| worker.sockets.conntrack.translations().cannot("list connections")).await
+    }
+
+    /// The most ports that SNAT is using towards one destination. Reading the table delays no change.
+    pub async fn snat_ports(&self) -> Result<usize, Error> {
+        let (reply, answer) = oneshot::channel();
+        let count = || Conntrack::open().and_then(|mut table| table.snat_ports()).cannot("list connections");
+        self.namespace.spawn("ports", move || drop(reply.send(count())))?;
+        answer.await.map_err(|_| Error::Stopped)?
     }
 
     /// Whether a TCP connection's entry has been put back since the last call.

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::gate::{self, CONNTRACK_SYNC_PORT};
-use super::layout::{Layout, Side, sync_address, vrrp_address};
+use super::layout::{Layout, Side, sync_address};
 use super::netlink::ipvs::SYNC_PORT;
 use super::netlink::nftables::TABLE;
 use crate::config::Group;
@@ -15,6 +15,11 @@ const HAIRPIN: &str = "0x00100000";
 /// Lets nearly every packet out of a chain at its first rule. The word holds TCP's SYN flag, and is read raw since
 /// nftables does that without a call. Another protocol's packet at worst goes on to the rules that follow.
 const UNDER_WAY: &str = "@th,96,32 & 0x00020000 == 0 ct state established accept";
+
+/// The Proxmox hosts put whatever reaches this port on the VNet that it names, whoever has sent it.
+const VXLAN_PORT: u16 = 4789;
+/// A TCP packet from the middle of a connection that conntrack does not know.
+const UNKNOWN: &str = "ct state new,invalid tcp flags & (syn | rst) == 0";
 
 pub fn render(layout: &Layout) -> String {
     let mut text = filter(layout) + &arp(layout);
@@ -69,13 +74,25 @@ fn filter(layout: &Layout) -> String {
     let foreign = format!("oifname {outside} fib saddr type != local");
     let mut nat = snat(&foreign, &layout.outside);
     let (mut spoofed, mut mark_hairpin, mut forward) = (String::new(), String::new(), String::new());
+    let grouped = layout.group.is_some();
+    let (delay, delay_unknown) = match grouped {
+        true => (delay(), format!("{UNKNOWN} jump delay")),
+        false => Default::default(),
+    };
     if let Some(side) = &layout.inside {
         let inside = interfaces(side);
         to_agent += &ping(format!("iifname {inside}"));
         spoofed = from(&side.addresses, |nodes| format!("iifname {outside} {nodes} drop"));
+        // The answer to a forged source would lead to that port.
+        spoofed += &format!("iifname {inside} udp sport {VXLAN_PORT} ct direction original drop");
         mark_hairpin = format!("ct state new iifname {inside} ct mark set ct mark | {HAIRPIN}");
-        forward =
-            format!("iifname {inside} oifname {inside} accept\niifname {inside} oifname {outside} accept\n");
+        let egress = format!("iifname {inside} oifname {outside}");
+        if grouped {
+            forward = format!("{egress} {delay_unknown}\n");
+        }
+        forward += &format!(
+            "{egress} udp dport {VXLAN_PORT} drop\n{egress} accept\niifname {inside} oifname {inside} accept\n"
+        );
         forward += &from(admins, |admin| format!("oifname {inside} {admin} accept"));
         nat += &snat(&format!("oifname {inside} ct mark & {HAIRPIN} != 0"), side);
     }
@@ -88,6 +105,7 @@ fn filter(layout: &Layout) -> String {
             set open6 {{ type ipv6_addr . inet_proto . inet_service; }}
             set allowed4 {{ type ipv4_addr . inet_proto . inet_service . ipv4_addr; flags interval; }}
             set allowed6 {{ type ipv6_addr . inet_proto . inet_service . ipv6_addr; flags interval; }}
+            {delay}
             chain admit {{
                 ip daddr . meta l4proto . th dport @open4 return
                 ip6 daddr . meta l4proto . th dport @open6 return
@@ -114,6 +132,7 @@ fn filter(layout: &Layout) -> String {
                 iif lo accept
                 meta l4proto != tcp jump agent
                 jump admit
+                {delay_unknown}
                 {mark_hairpin}
             }}
             chain forward {{
@@ -140,15 +159,38 @@ fn filter(layout: &Layout) -> String {
     )
 }
 
+/// In a group an unknown connection may be one whose copy is late, or whose entry awaits rescue. A packet of it
+/// would draw a reset or get another translation, so its packets are dropped for a while, and TCP sends them again.
+/// The while outlasts the two seconds for which IPVS collects what it copies.
+fn delay() -> String {
+    let (mut sets, mut rules) = (String::new(), String::new());
+    for (family, number) in [("ip", 4), ("ip6", 6)] {
+        let end = format!("ipv{number}_addr . inet_service");
+        for (name, timeout) in [("met", "2m"), ("delayed", "2500ms")] {
+            sets += &format!(
+                "set {name}{number} {{ type {end} . {end}; flags dynamic,timeout; timeout {timeout}; size 65535; }}\n"
+            );
+        }
+        let key = format!("{family} saddr . tcp sport . {family} daddr . tcp dport");
+        rules += &format!(
+            "{key} != @met{number} add @delayed{number} {{ {key} }}
+             update @met{number} {{ {key} }}
+             {key} @delayed{number} drop\n"
+        );
+    }
+    format!("{sets}chain delay {{\n{rules}}}")
+}
+
 fn from_peers(layout: &Layout, group: &Group) -> String {
-    let hosts = |address: fn(&_) -> Option<IpAddr>| {
-        group.peers().filter_map(address).map(IpNet::from).collect::<Vec<_>>()
-    };
-    let election = &layout.node_side().link;
+    let mut rules = String::new();
+    for link in layout.advert_links() {
+        let (interface, family, peers) = (link.interface, ip(link.me), list(link.peers));
+        rules += &format!("iifname {interface:?} {family} saddr {peers} meta l4proto 112 accept\n");
+    }
+    let peers: Vec<_> = group.peers().filter_map(sync_address).map(IpNet::from).collect();
     let sync = layout.sync_link().map(|link| link.interface).unwrap_or_default();
     let ports = list([CONNTRACK_SYNC_PORT, SYNC_PORT]);
-    from(&hosts(vrrp_address), |peers| format!("iifname {election:?} {peers} meta l4proto 112 accept"))
-        + &from(&hosts(sync_address), |peers| format!("iifname {sync:?} {peers} udp dport {ports} accept"))
+    rules + &from(&peers, |peers| format!("iifname {sync:?} {peers} udp dport {ports} accept"))
 }
 
 /// The interface that answers ARP for VIPs would answer for every other local address too.

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
 
 use super::adopt::Adoption;
 use super::announce::Announcer;
 use super::balancer::Balancer;
+use super::clock::since_boot;
 use super::drains::Drains;
 use super::error::{Context, Error};
 use super::firewall::Firewall;
@@ -105,8 +106,8 @@ impl Worker {
                     tracing::warn!("{}", error.report());
                 }
             }
-            next_tick = self
-                .chore(TICK, |worker| worker.balancer.finish_drains(&mut worker.sockets, SystemTime::now()));
+            next_tick =
+                self.chore(TICK, |worker| worker.balancer.finish_drains(&mut worker.sockets, since_boot()));
         }
     }
 
@@ -125,7 +126,7 @@ impl Worker {
         let untouched = self.sockets.nftables.generation().is_ok_and(|current| current == self.generation);
         let done = self.in_step
             && untouched
-            && self.balancer.converge(&keys, &mut self.sockets, SystemTime::now()).is_ok()
+            && self.balancer.converge(&keys, &mut self.sockets, since_boot()).is_ok()
             && self.balancer.refusals(&keys).is_empty();
         // A step that fails may only mean that the kernel is not as we left it.
         if !done {
@@ -151,19 +152,11 @@ impl Worker {
     }
 
     pub fn observe(&mut self, keys: Vec<ServerKey>) -> Result<BTreeMap<ServerKey, ServerState>, Error> {
-        self.balancer.observe(keys, &mut self.sockets, SystemTime::now())
+        self.balancer.observe(keys, &mut self.sockets, since_boot())
     }
 
-    /// Returns whether the connection was worth it.
-    pub fn rescue(&mut self, casualty: &Casualty) -> Result<bool, Error> {
-        let wanted = self.balancer.should_keep(casualty);
-        if wanted {
-            self.sockets
-                .conntrack
-                .revive(casualty)
-                .cannot(format!("restore a connection to {}", casualty.server))?;
-        }
-        Ok(wanted)
+    pub fn should_keep(&self, casualty: &Casualty) -> bool {
+        self.balancer.should_keep(casualty)
     }
 
     pub fn repair(&mut self) -> Result<(), Error> {
@@ -183,7 +176,7 @@ impl Worker {
         if !self.has_table {
             return network.map(|()| 0);
         }
-        let changes = self.balancer.reconcile(&mut self.sockets, SystemTime::now());
+        let changes = self.balancer.reconcile(&mut self.sockets, since_boot());
         self.in_step = changes.is_ok();
         network.and(changes)
     }

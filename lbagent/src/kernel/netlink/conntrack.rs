@@ -4,6 +4,7 @@
 mod casualties;
 mod reopen;
 
+use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
@@ -72,6 +73,20 @@ impl Conntrack {
 
     pub fn translations(&mut self) -> io::Result<Vec<Translation>> {
         self.walk(|connection| connection.translation())
+    }
+
+    /// The most ports of one of our addresses that SNAT is using towards one address and port.
+    pub fn snat_ports(&mut self) -> io::Result<usize> {
+        let mut counts = HashMap::<_, usize>::new();
+        self.0.dump(&Message::new(GET, 0, &[0; 4]), |payload| {
+            if let Some(Connection { number, original: [client, _], reply: [server, seen], .. }) =
+                Connection::read(payload)
+                && client != seen
+            {
+                *counts.entry((number, seen.ip(), server)).or_default() += 1;
+            }
+        })?;
+        Ok(counts.into_values().max().unwrap_or(0))
     }
 
     fn walk<T>(&mut self, pick: impl Fn(Connection<'_>) -> Option<T>) -> io::Result<Vec<T>> {

@@ -9,7 +9,7 @@ pub mod route;
 use std::io;
 
 use message::{ACK, DUMP, Reply};
-pub use message::{Attributes, Message};
+pub use message::{Attributes, Message, octets};
 use nix::errno::Errno;
 use nix::sys::socket::{setsockopt, sockopt};
 use nix::sys::time::TimeVal;

@@ -3,7 +3,6 @@
 
 use std::io;
 use std::net::IpAddr;
-use std::time::Duration;
 
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use nix::errno::Errno;
@@ -15,8 +14,6 @@ use crate::kernel::ServerKey;
 
 /// The name of our table in each family.
 pub const TABLE: &str = "pontoon";
-/// The set that has an element while this agent may answer for the group.
-pub const LEASE_SET: &str = "alive";
 const ADMISSION_SETS: [&str; 4] = ["open4", "open6", "allowed4", "allowed6"];
 
 const SUBSYSTEM: u16 = 10;
@@ -37,7 +34,6 @@ const SET_NAME: u16 = 2;
 const ELEMENTS: u16 = 3;
 const LIST_ITEM: u16 = 1;
 const KEY: u16 = 1;
-const TIMEOUT: u16 = 4;
 const KEY_END: u16 = 10;
 const VALUE: u16 = 1;
 const GENERATION_ID: u16 = 1;
@@ -105,24 +101,21 @@ impl Nftables {
         Ok(Outline { fingerprint: hex::encode(digest.finish()), chains })
     }
 
-    pub fn holds_lease(&mut self) -> io::Result<bool> {
-        match self.elements(NETDEV, LEASE_SET) {
+    /// Whether one of the gate's sets has an element.
+    pub fn is_filled(&mut self, set: &'static str) -> io::Result<bool> {
+        match self.elements(NETDEV, set) {
             Err(error) if is(&error, Errno::ENOENT) => Ok(false),
             elements => Ok(!elements?.is_empty()),
         }
     }
 
-    /// Gives one of the gate's sets its element, the mark 0, for so long. One that is there is left as it is.
-    pub fn add_mark(&mut self, set: &'static str, time: Duration) -> io::Result<()> {
-        if !self.elements(NETDEV, set)?.is_empty() {
-            return Ok(());
-        }
-        let milliseconds = u64::try_from(time.as_millis()).unwrap_or(u64::MAX).to_be_bytes();
-        let element =
-            |item: Message| item.nest(KEY, |key| key.with(VALUE, [0; 4])).with(TIMEOUT, milliseconds);
-        let list = in_set(request(NEW_ELEMENTS, CREATE, NETDEV), set);
-        let list = list.nest(ELEMENTS, |list| list.nest(LIST_ITEM, element));
-        self.0.transact(&[bound(BATCH_BEGIN), list, bound(BATCH_END)])
+    /// Makes these the keys of one of the gate's sets.
+    pub fn fill(&mut self, set: &'static str, keys: Vec<Vec<u8>>) -> io::Result<()> {
+        let mut present = self.elements(NETDEV, set)?;
+        let mut wanted: Vec<_> = keys.into_iter().map(|key| Element { set, key, end: None }).collect();
+        present.retain(|old| wanted.extract_if(.., |new| new.key == old.key).count() == 0);
+        // A packet or the time may have removed one meanwhile.
+        unless(Errno::ENOENT, self.commit(NETDEV, &present, &wanted))
     }
 
     /// Lists the admissions, and removes elements that stand for no virtual server.
@@ -136,7 +129,7 @@ impl Nftables {
                 }
             }
         }
-        unless(Errno::ENOENT, self.commit(&foreign, &[]))?;
+        unless(Errno::ENOENT, self.commit(INET, &foreign, &[]))?;
         Ok(admissions)
     }
 
@@ -152,10 +145,10 @@ impl Nftables {
             elements.sort_by_key(|element| element.set);
             elements
         };
-        self.commit(&encode(remove), &encode(add))
+        self.commit(INET, &encode(remove), &encode(add))
     }
 
-    fn commit(&mut self, remove: &[Element], add: &[Element]) -> io::Result<()> {
+    fn commit(&mut self, family: u8, remove: &[Element], add: &[Element]) -> io::Result<()> {
         if remove.is_empty() && add.is_empty() {
             return Ok(());
         }
@@ -164,7 +157,7 @@ impl Nftables {
             for chunk in
                 elements.chunk_by(|a, b| a.set == b.set).flat_map(|run| run.chunks(ELEMENTS_PER_MESSAGE))
             {
-                let list = in_set(request(kind, flags, INET), chunk[0].set);
+                let list = in_set(request(kind, flags, family), chunk[0].set);
                 requests.push(
                     list.nest(ELEMENTS, |list| chunk.iter().fold(list, |list, element| element.emit(list))),
                 );

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use pontoon_lab::{Connection, Host, Lab, Layout, plan, retry};
 use tokio::sync::Mutex;
@@ -63,6 +63,9 @@ pub struct Survival {
 impl Crowd {
     /// Opens `each` connections of each kind, spread over the families of `vips`.
     pub async fn open(lab: &Lab, vips: &[IpAddr], each: u16) -> Result<Self> {
+        for &vip in vips {
+            retry(&format!("{vip} to be served"), || lab.client().get((vip, 80))).await?;
+        }
         let mut kinds = vec![Kind::Inbound, Kind::Hairpin];
         // In a flat network the nodes go out by the router.
         kinds.extend((lab.options().layout != Layout::Flat).then_some(Kind::Egress));
@@ -165,9 +168,8 @@ impl Member {
         };
         let to = if kind == Kind::Egress { internet } else { vip };
         let what = format!("a connection from {} to {to}", host.name());
-        // Until its first answer a connection may not have been copied, and nothing is promised for it.
-        let open = || async { Connection::over(host.connect_from((from, port), (to, 80)).await?).await };
-        let connection = retry(&what, open).await?;
+        let open = async { Connection::over(host.connect_from((from, port), (to, 80)).await?).await };
+        let connection = open.await.context(what)?;
         let port = connection.stream().local_addr()?.port();
         let tuple = format!("src={from} dst={to} sport={port} dport=80 ");
         Ok(Arc::new(Self { kind, manner, connection: Mutex::new(Ok(connection)), tuple }))

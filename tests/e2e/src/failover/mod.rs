@@ -7,7 +7,6 @@ mod group;
 mod load;
 
 use std::net::IpAddr;
-use std::time::Duration;
 
 pub use crowd::{Crowd, Survival};
 pub use gap::Probe;
@@ -20,14 +19,11 @@ use serde_json::{Value, json};
 /// The VIPs of an entry in `lbmanager.yaml` that sends TCP and UDP port 80 to the nodes.
 pub const WEB: Seat = plan::spare_vip(1);
 pub const NODES: u16 = 2;
-/// A busy host can stall the whole guest for longer than the default advert interval allows, which the agents
-/// rightly take for a failure. Only the benchmarks, which need an idle machine anyway, use the default.
-pub const FORGIVING: Duration = Duration::from_millis(300);
 
 /// Two agents that serve [`WEB`].
 pub fn pair(layout: Layout, base: Options) -> Options {
     let agent_config = json!({"entries": [entry("web", &WEB.addresses(), layout)]});
-    Options { agents: 2, nodes: NODES, layout, agent_config, advert_interval: Some(FORGIVING), ..base }
+    Options { agents: 2, nodes: NODES, layout, agent_config, ..base }
 }
 
 /// An entry that sends TCP and UDP port 80 of `vips` to the nodes.

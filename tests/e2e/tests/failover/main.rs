@@ -7,12 +7,13 @@ mod age;
 mod campaign;
 mod flat;
 mod growth;
+mod guards;
+mod host_firewall;
 mod pair;
 mod pair_connections;
 mod pair_election;
 mod pair_management;
 mod pair_replicas;
-mod pair_strangers;
 
 /// Limits the labs beside the shared one. A guest that lacks CPU time misses its own adverts.
 static ROOM: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(2);

@@ -1,4 +1,4 @@
-//! The lab that most tests share: two agents, Kubernetes and a CCM.
+//! The lab that most tests share: two agents with a peer link, Kubernetes and a CCM.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -30,8 +30,8 @@ impl Pair {
         static LAB: OnceCell<Lab> = OnceCell::const_new();
         static TURN: Mutex<()> = Mutex::const_new(());
         let turn = TURN.lock().await;
-        let lab =
-            LAB.get_or_try_init(|| Lab::start(failover::pair(Layout::ThreeNics, Options::default()))).await?;
+        let options = Options { peer_link: true, ..failover::pair(Layout::ThreeNics, Options::default()) };
+        let lab = LAB.get_or_try_init(|| Lab::start(options)).await?;
         lab.heal("router").await?;
         lab.kubernetes().process().signal(pontoon_lab::Signal::SIGCONT)?;
         lab.ccm().start().await?;

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use pontoon_e2e::failover::WEB;
-use pontoon_e2e::{holds_for, wait_for};
+use pontoon_e2e::failover::{Crowd, WEB};
+use pontoon_e2e::{during, holds_for, wait_for};
 use pontoon_lab::{Agent, Answer, Connection, Signal, plan};
 use pontoon_proto::v1::backend_status::State;
 
@@ -36,8 +36,7 @@ async fn every_kind_of_connection_survives_losing_a_container_and_failing_back()
 async fn a_handover_right_after_the_standby_has_restarted_waits_for_it_to_catch_up() -> Result<()> {
     let pair = Pair::take().await?;
     pair.standby.reset().await?;
-    let crowd =
-        pontoon_e2e::failover::Crowd::open(pair.lab, &WEB.addresses(), crate::pair::CONNECTIONS).await?;
+    let crowd = Crowd::open(pair.lab, &WEB.addresses(), crate::pair::CONNECTIONS).await?;
     let refused = pair.lab.lbctl(["failover"]).output().await?;
     assert!(!refused.status.success(), "there is nobody to hand over to: {refused:?}");
 
@@ -92,7 +91,10 @@ async fn a_standby_takes_over_from_a_container_whose_agent_is_dead_or_frozen() -
     let pair = Pair::take().await?;
     let crowd = pair.crowd().await?;
     pair.active.kill().await?;
+    // It has to get the connections with no agent at the other end.
+    pair.standby.reboot().await?;
     pair.group.taken_over_by(&pair.standby).await?;
+    crowd.intact().await?;
     pair.active.start().await?;
     assert_eq!(pair.group.settle().await?.name(), pair.standby.name());
 
@@ -101,6 +103,28 @@ async fn a_standby_takes_over_from_a_container_whose_agent_is_dead_or_frozen() -
     pair.standby.thaw().await?;
     pair.unchanged().await?;
     crowd.intact().await
+}
+
+#[tokio::test]
+async fn connections_that_are_opened_while_the_standby_steps_in_and_back_survive() -> Result<()> {
+    let pair = Pair::take().await?;
+    pair.serves().await;
+    let mut crowds = Vec::new();
+    for stall in [350, 450, 550].map(Duration::from_millis) {
+        let active = pair.group.settle().await?;
+        let stalling = async {
+            active.freeze().await?;
+            tokio::time::sleep(stall).await;
+            active.thaw().await
+        };
+        during(stalling, async || {
+            crowds.push(Crowd::open(pair.lab, &WEB.addresses(), 6).await?);
+            Ok(())
+        })
+        .await?;
+    }
+    pair.group.taken_over_by(&*pair.group.settle().await?).await?;
+    futures::future::try_join_all(crowds.iter().map(Crowd::intact)).await.map(drop)
 }
 
 #[tokio::test]

@@ -56,6 +56,24 @@ async fn a_container_whose_agent_and_keepalived_are_killed_answers_for_no_addres
 }
 
 #[tokio::test]
+async fn the_last_agent_goes_on_while_it_is_frozen_until_a_peer_returns() -> Result<()> {
+    let pair = Pair::take().await?;
+    let crowd = pair.crowd().await?;
+    pair.standby.reset().await?;
+    pair.active.freeze().await?;
+    let ask = async || pair.lab.client().get((WEB.v4(), 80)).await.map(drop);
+    holds_for("new connections work", A_WHILE, ask).await;
+    crowd.intact().await?;
+
+    // Now no advert reaches it, and it must learn of its successor from the shared MAC address.
+    pair.active.set_connected(Some(plan::PEERS), false).await?;
+    pair.standby.start().await?;
+    pair.group.taken_over_by(&pair.standby).await?;
+    pair.serves().await;
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_killed_keepalived_is_started_again() -> Result<()> {
     let pair = Pair::take().await?;
     pair.standby.signal("keepalived", Signal::SIGKILL).await?;

@@ -2,42 +2,42 @@
 
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use futures::future::join_all;
-use pontoon_e2e::failover::WEB;
+use pontoon_e2e::failover::{Crowd, WEB};
 use pontoon_e2e::wait_for;
 use pontoon_lab::{Agent, Answer, Connection, Host, Signal, plan};
 
-use crate::pair::Pair;
+use crate::pair::{CONNECTIONS, Pair};
+
+/// Each has an even chance.
+const TRIES: usize = 40;
 
 /// Closed with a reset, so that its port is free at once.
-async fn open(host: &Host, from: SocketAddr) -> Result<Connection> {
+async fn open(host: &Host, from: impl Into<SocketAddr>) -> Result<Connection> {
+    let from = from.into();
     let vip = if from.is_ipv4() { WEB.v4() } else { WEB.v6() };
     let connection = Connection::over(host.connect_from(from, (vip, 80)).await?).await?;
     connection.stream().set_zero_linger()?;
     Ok(connection)
 }
 
-/// Until its first answer a connection has not been copied, so a stalled guest's failover may reset it.
-async fn first(host: &Host, from: impl Into<SocketAddr> + Copy) -> Connection {
-    wait_for("a connection", async || open(host, from.into()).await).await
-}
-
 /// Replaces a connection by one from the same port to the other node.
 async fn succeed(host: &Host, old: Connection) -> Result<Connection> {
     let (from, to, node) = (old.stream().local_addr()?, old.stream().peer_addr()?, old.answer.node.clone());
     drop(old);
-    let successor = wait_for("the same port to lead to the other node", async || {
+    for _ in 0..TRIES {
         // Another connection moves the scheduler on, in case two in a row get the same node.
         if fastrand::bool() {
             host.get(to).await?;
         }
         // IPVS would keep a closed connection's backend for its port, were it not for `conn_reuse_mode`.
         let connection = open(host, from).await?;
-        ensure!(connection.answer.node != node);
-        Ok(connection)
-    });
-    Ok(successor.await)
+        if connection.answer.node != node {
+            return Ok(connection);
+        }
+    }
+    bail!("{from} always leads to {node}")
 }
 
 /// The backends of IPVS's entries for a client.
@@ -87,7 +87,7 @@ async fn a_connection_that_reuses_a_port_keeps_its_replica() -> Result<()> {
     let sources = hosts.into_iter().flat_map(|host| [(host, host.address()), (host, host.address6())]);
     let mut successors = Vec::new();
     for ((host, address), port) in sources.zip(9011..) {
-        let old = first(host, (address, port)).await;
+        let old = open(host, (address, port)).await?;
         copied(&pair.standby, port).await;
         pair.active.signal("conntrackd", Signal::SIGSTOP).await?;
         let successor = succeed(host, old).await;
@@ -122,7 +122,7 @@ async fn a_connection_from_the_port_of_an_inherited_closed_one_goes_through_ipvs
     let client = pair.lab.client();
     let sources = [SocketAddr::new(plan::CLIENT.v4(), 9041), SocketAddr::new(plan::CLIENT.v6(), 9042)];
     for from in sources {
-        let old = first(client, from).await;
+        let old = open(client, from).await?;
         socket2::SockRef::from(old.stream()).set_linger(None)?;
         drop(old);
         wait_for("the standby to hear of its end", async || {
@@ -137,7 +137,7 @@ async fn a_connection_from_the_port_of_an_inherited_closed_one_goes_through_ipvs
     let active = pair.group.settle().await?;
 
     for from in sources {
-        let _connection = first(client, from).await;
+        let _connection = open(client, from).await?;
         assert_eq!(ipvs_states(&active, from).await?, ["ESTABLISHED"], "from {from}");
     }
     Ok(())
@@ -175,8 +175,8 @@ async fn a_udp_flow_keeps_its_replica_when_ipvs_forgets_it() -> Result<()> {
 async fn a_returning_agent_forgets_connections_that_ended_or_were_replaced_while_it_was_away() -> Result<()> {
     let pair = Pair::take().await?;
     let (client, ports) = (pair.lab.client(), [9001, 9002]);
-    let [ended, reused] = ports.map(|port| first(client, (plan::CLIENT.v4(), port)));
-    let (ended, reused) = (ended.await, reused.await);
+    let [ended, reused] = ports.map(|port| open(client, (plan::CLIENT.v4(), port)));
+    let (ended, reused) = (ended.await?, reused.await?);
     join_all(ports.map(|port| copied(&pair.standby, port))).await;
 
     pair.lab.cut(pair.standby.name()).await?;
@@ -192,24 +192,48 @@ async fn a_returning_agent_forgets_connections_that_ended_or_were_replaced_while
     successor.ping().await.context("the successor was lost")
 }
 
-/// A peer that returns from a split may still get some of its changes out. conntrackd applies them to the kernel
-/// alone, even to a live connection, and would go on copying what the kernel no longer has.
+/// A peer that returns from a split has seen its replicas expire, and may get to report that.
 #[tokio::test]
-async fn a_copy_leaves_out_a_connection_that_a_peer_has_ended() -> Result<()> {
+async fn a_peer_that_has_been_away_cannot_end_a_live_connection() -> Result<()> {
     let pair = Pair::take().await?;
     let (peer, port) = (&pair.standby, 9031);
-    let _connection = first(pair.lab.client(), (plan::CLIENT.v4(), port)).await;
+    let mut connection = open(pair.lab.node(1).host(), (pair.lab.node(1).address(), port)).await?;
     copied(peer, port).await;
 
     peer.kill().await?;
+    wait_for("the peer to count as absent", async || {
+        let set = pair.active.in_lb("nft").arg("list set netdev pontoon absent").run().await?;
+        set.find("elements").context("it does not")
+    })
+    .await;
     peer.in_lb("conntrackd").args(["-C", "/run/lbmanager/conntrackd.conf", "-R"]).run().await?;
     peer.in_lb("nft").arg("add element netdev pontoon syncing { 0 timeout 70s }").run().await?;
     peer.in_lb("conntrack").args(["--delete", "-p", "tcp", "--sport", &port.to_string()]).run().await?;
-    gone(&pair.active, port).await;
     peer.in_lb("nft").arg("flush set netdev pontoon syncing").run().await?;
+    assert!(replica(&pair.active, port).await?.contains("ESTABLISHED"));
 
     peer.start().await?;
     pair.unchanged().await?;
-    assert_eq!(replica(peer, port).await?, "");
-    Ok(())
+    copied(peer, port).await;
+    connection.hear().await
+}
+
+/// As when the standby's conntrackd is short of CPU time, or an entry awaits rescue.
+#[tokio::test]
+async fn connections_whose_copies_are_late_wait_for_them() -> Result<()> {
+    let pair = Pair::take().await?;
+    pair.serves().await;
+    pair.standby.signal("conntrackd", Signal::SIGSTOP).await?;
+    let crowd = Crowd::open(pair.lab, &WEB.addresses(), CONNECTIONS).await?;
+    // In the container, since a command from outside may take longer to start than connections wait.
+    let script =
+        "until nft list set netdev pontoon alive | grep -q elements; do sleep 0.1; done; kill -CONT $0";
+    let conntrackd = pair.standby.command("pidof").arg("conntrackd").run().await?;
+    let resume = pair.standby.in_lb("sh").args(["-c", script, conntrackd.trim()]).run();
+    let fail_over = async {
+        pair.lab.cut(pair.active.name()).await?;
+        crowd.intact().await
+    };
+    tokio::try_join!(resume, fail_over)?;
+    crowd.intact().await
 }

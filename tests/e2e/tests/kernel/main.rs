@@ -5,3 +5,4 @@ mod ipv6_only;
 mod layouts;
 mod repair;
 mod support;
+mod vxlan;

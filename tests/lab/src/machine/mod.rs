@@ -69,6 +69,27 @@ impl Machine {
         call(&self.switch, &Request::Patch(ports)).await.map(drop)
     }
 
+    /// Gives a container a host of its own whose datacenter firewall is on, until the container is booted again.
+    pub async fn add_firewall(&self, container: &str) -> Result<()> {
+        self.command(None, None, "sh")
+            .args(["-ec", include_str!("firewall.sh"), container])
+            .run()
+            .await
+            .map(drop)
+    }
+
+    /// Sets `nf_conntrack_tcp_be_liberal` on that host.
+    pub async fn set_liberal_tracking(&self, container: &str, liberal: bool) -> Result<()> {
+        let script =
+            format!("echo {} >/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal", u8::from(liberal));
+        let host = format!("host-{container}");
+        self.command(None, None, "ip")
+            .args(["netns", "exec", &host, "sh", "-c", &script])
+            .run()
+            .await
+            .map(drop)
+    }
+
     /// A program in a container, or in one of its named network namespaces, or on the machine itself.
     pub fn command(
         &self,

@@ -11,9 +11,10 @@ use pontoon_proto::Protocol;
 use socket2::{SockFilter, SockRef};
 
 use super::super::message::{CREATE, EXCLUSIVE, Reply};
-use super::super::{Message, Socket, unless};
+use super::super::{Message, Socket, is};
 use super::{
-    Connection, Conntrack, NEW, ORIGINAL, PROTOINFO, PROTOINFO_TCP, REPLY, STATE, STATUS, TIMEOUT, tuple,
+    Connection, Conntrack, NEW, ORIGINAL, PROTOINFO, PROTOINFO_TCP, REPLY, Removal, STATE, STATUS, TIMEOUT,
+    tuple,
 };
 use crate::kernel::ServerKey;
 
@@ -37,6 +38,7 @@ pub struct Casualty {
     pub backend: SocketAddr,
     /// Whether it was a copy from another agent. Otherwise this kernel's IPVS had made the connection.
     pub replica: bool,
+    pub removal: Removal,
     revival: Message,
 }
 
@@ -110,9 +112,12 @@ fn untimely_deletions() -> Vec<SockFilter> {
 }
 
 impl Conntrack {
-    /// Gives way to an entry that has taken its ports meanwhile, such as a newer copy.
-    pub fn revive(&mut self, casualty: &Casualty) -> io::Result<()> {
-        unless(Errno::EEXIST, self.0.call(&casualty.revival))
+    /// Gives way to an entry that has taken its ports meanwhile, such as a newer copy, and then returns false.
+    pub fn revive(&mut self, casualty: &Casualty) -> io::Result<bool> {
+        match self.0.call(&casualty.revival) {
+            Err(error) if is(&error, Errno::EEXIST) => Ok(false),
+            outcome => outcome.map(|_| true),
+        }
     }
 }
 
@@ -146,6 +151,6 @@ impl Connection<'_> {
                 .nest(PROTOINFO, |info| info.nest(PROTOINFO_TCP, |tcp| tcp.with(STATE, [ESTABLISHED])));
         }
         let server = ServerKey { vip: front.ip(), protocol: self.protocol, port: front.port() };
-        Some(Casualty { server, backend, replica: self.is_replica(), revival })
+        Some(Casualty { server, backend, replica: self.is_replica(), removal: self.removal(), revival })
     }
 }

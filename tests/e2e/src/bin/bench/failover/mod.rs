@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
-use pontoon_e2e::failover::{Crowd, FORGIVING, Group, Probe, entry, false_failovers_under_load, pair};
+use pontoon_e2e::failover::{Crowd, Group, Probe, entry, false_failovers_under_load, pair};
 use pontoon_lab::{Agent, Lab, Layout, Options, plan};
 use serde_json::json;
 
@@ -40,7 +40,7 @@ pub async fn measure(run: &Run) -> Result<Vec<Figure>> {
             .iter()
             .enumerate()
             .map(|(index, vip)| entry(&format!("vip{index}"), &[*vip], options.layout));
-        options.advert_interval = Some(run.size(ADVERT_INTERVAL, FORGIVING));
+        options.advert_interval = Some(ADVERT_INTERVAL);
         options.agent_config = json!({"entries": entries.collect::<Vec<_>>()});
         let lab = Lab::start(options).await?;
         figures.extend(compare(run, &lab, &vips).await.map_err(|error| lab.explain(error))?);

@@ -1,0 +1,49 @@
+//! Proxmox hosts whose firewall is on.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use pontoon_e2e::failover::{self, Crowd, Group};
+use pontoon_lab::{Lab, Layout, Options};
+
+use crate::pair::copied_crowd;
+
+async fn fail_over_and_back(lab: &Lab, group: &Group, crowd: &Crowd) -> Result<()> {
+    for _ in 0..2 {
+        // What passes one host is missing from the other's idea of the TCP windows.
+        crowd.intact().await?;
+        group.settle().await?;
+        lab.lbctl(["failover"]).run().await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn connections_survive_failing_back_to_a_host_that_tracks_tcp_liberally() -> Result<()> {
+    let _room = crate::ROOM.acquire().await?;
+    let options = failover::pair(Layout::ThreeNics, Options::without_kubernetes());
+    let lab = Lab::start(Options { peer_link: true, ..options }).await?;
+    let group = Group::of(&lab)?;
+    let set_liberal = async |liberal| {
+        for agent in group.agents() {
+            lab.machine().set_liberal_tracking(agent.name(), liberal).await?;
+        }
+        anyhow::Ok(())
+    };
+    for agent in group.agents() {
+        lab.machine().add_firewall(agent.name()).await?;
+    }
+    set_liberal(true).await?;
+    group.settle().await?;
+    let crowd = copied_crowd(&lab, &group).await?;
+    fail_over_and_back(&lab, &group, &crowd).await?;
+    crowd.intact().await?;
+
+    // Without the installer's setting, this firewall does the harm that a real one does.
+    set_liberal(false).await?;
+    let crowd = copied_crowd(&lab, &group).await?;
+    fail_over_and_back(&lab, &group, &crowd).await?;
+    crowd.set_patience(Duration::from_secs(3)).await;
+    assert!(crowd.roll_call().await.lost() > 0);
+    Ok(())
+}
