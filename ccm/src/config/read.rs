@@ -73,6 +73,9 @@ pub(super) fn config(root: &Value, folder: &Path) -> Option<Config> {
         None if agents.is_present() => load_balancers(&agents.map(), folder),
         predecessors => predecessors,
     };
+    if load_balancers.is_none() && top.has("lbmanager") {
+        cautions.push("lbmanager is blank, so no Service is served: fill it in, or remove it".into());
+    }
     if load_balancers.is_none() && top.get("security").is_present() {
         cautions.push("security is set but managerHost is not, so no Service is served".into());
     }
@@ -198,7 +201,7 @@ fn node_settings(keys: &Map, settings: &mut NodeSettings) {
         Some("region-vmid") => settings.provider_id = ProviderIdForm::RegionVmid,
         Some(other) => form.mistake(format!("{} is neither uuid nor region-vmid", quoted(other))),
     }
-    let share = keys.get("max_absent_percent");
+    let share = not_blank(keys, "max_absent_percent");
     if let Some(text) = share.text() {
         match text.trim_end_matches('%').trim().parse() {
             Ok(percent @ 0..=100) => settings.max_absent_percent = percent,
@@ -229,9 +232,18 @@ fn load_balancers(keys: &Map, folder: &Path) -> Option<LoadBalancers> {
         listed.mistake(format!("has {agent} twice"));
     }
     let [cert, key, ca] = ["cert_file", "key_file", "ca_file"].map(|key| pem_file(keys.get(key), folder));
-    let class = class(&keys.get("class"));
-    let default = !keys.get("class_only").boolean().unwrap_or(false);
+    let class = class(&not_blank(keys, "class"));
+    let default = !not_blank(keys, "class_only").boolean().unwrap_or(false);
     Some(LoadBalancers { agents, tls: TlsFiles::new(cert?, key?, ca?), class, default })
+}
+
+/// For a key whose default does more than its other values. A blank is what a template leaves of an unset variable.
+fn not_blank<'a>(keys: &Map<'a>, key: &'static str) -> Value<'a> {
+    let value = keys.get(key);
+    if keys.has(key) && !value.is_present() {
+        value.mistake("is blank: fill it in, or remove the key to get its default");
+    }
+    value
 }
 
 /// Kubernetes takes only the form of a label's key, so no Service could ever have any other.

@@ -128,7 +128,13 @@ fn a_value_that_would_turn_something_off_or_widen_it_is_named() {
         let message = load(&OURS.replace("pontoon/ipvs", class)).unwrap_err().to_string();
         assert!(message.contains("cannot be a loadBalancerClass"), "{message}");
     }
+    for (key, value) in [("class", "pontoon/ipvs"), ("class_only", "true"), ("max_absent_percent", "30")] {
+        let message =
+            load(&OURS.replace(&format!("{key}: {value}"), &format!("{key}:"))).unwrap_err().to_string();
+        assert!(message.contains(&format!("{key}: is blank")), "{message}");
+    }
     for (text, words) in [
+        (format!("{SERGELOGVINOVS}lbmanager:"), "no Service is served"),
         (OURS.replace("198.18.0.0/15", "198.18.0.5/15"), "the whole network 198.18.0.0/15"),
         (PREDECESSORS.replace("192.0.2.11", "''"), "no Service is served"),
     ] {
