@@ -59,11 +59,11 @@ pub struct Node {
 }
 
 impl Node {
-    /// Nodes that were stored without a UID go by their name and addresses.
+    /// Nodes that were stored without a UID go by their name and an address.
     pub fn is_same(&self, other: &Self) -> bool {
         let unknown = self.uid.is_empty() || other.uid.is_empty();
         self.name == other.name
-            && if unknown { self.addresses == other.addresses } else { self.uid == other.uid }
+            && if unknown { self.addresses.iter().any(|address| other.addresses.contains(address)) } else { self.uid == other.uid }
     }
 }
 
