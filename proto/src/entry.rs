@@ -63,7 +63,11 @@ impl Node {
     pub fn is_same(&self, other: &Self) -> bool {
         let unknown = self.uid.is_empty() || other.uid.is_empty();
         self.name == other.name
-            && if unknown { self.addresses.iter().any(|address| other.addresses.contains(address)) } else { self.uid == other.uid }
+            && if unknown {
+                self.addresses.iter().any(|address| other.addresses.contains(address))
+            } else {
+                self.uid == other.uid
+            }
     }
 }
 

@@ -173,6 +173,8 @@ impl Spec {
                 Setting::SharingKey => self.sharing_key.clone_from(&earlier.sharing_key),
                 Setting::Listeners => self.listeners.clone_from(&earlier.listeners),
                 Setting::Scheduler => self.scheduler = earlier.scheduler,
+                // The earlier version may be from a backup, so it never lifts a restriction.
+                Setting::SourceRanges if earlier.source_ranges.is_empty() => {}
                 Setting::SourceRanges => self.source_ranges.clone_from(&earlier.source_ranges),
                 Setting::DrainTimeout => self.drain_timeout = earlier.drain_timeout,
             }

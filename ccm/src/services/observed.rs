@@ -11,7 +11,7 @@ use kube::{ResourceExt, api::ObjectMeta};
 use pontoon_proto::{Grant, Name};
 
 use super::{
-    translate::{Wanted, translate},
+    translate::{Admitted, Wanted, translate},
     watch::name_of,
 };
 
@@ -22,6 +22,8 @@ pub(super) const CONDITION: &str = "lb.pontoon/Ready";
 /// Holds the grants of the Service's addresses, by which it proves them its own to an agent that has forgotten.
 pub(super) const GRANTS_CONDITION: &str = "lb.pontoon/AddressAssigned";
 pub(super) const GRANTS_SEPARATOR: &str = "; ";
+/// Follows the grants while source ranges apply, so that a bad value cannot lift them unnoticed.
+pub(super) const RESTRICTED: &str = "source ranges apply";
 const LONGEST_FIELD_MANAGER: usize = 128;
 
 /// The Services that we serve.
@@ -45,6 +47,7 @@ pub(super) struct Observed {
     pub ingress: Vec<LoadBalancerIngress>,
     pub condition: Option<Condition>,
     pub grants: Vec<Grant>,
+    pub is_restricted: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -76,6 +79,14 @@ impl Scope {
         let find = |kind| status?.conditions.iter().flatten().find(|condition| condition.type_ == kind);
         let (condition, grants) = (find(CONDITION), find(GRANTS_CONDITION));
         let grants = grants.iter().flat_map(|grants| grants.message.split(GRANTS_SEPARATOR));
+        let is_restricted = grants.clone().any(|item| item == RESTRICTED);
+        let ingress =
+            status.and_then(|status| status.load_balancer.as_ref()?.ingress.clone()).unwrap_or_default();
+        let admitted = match (ingress.is_empty(), is_restricted) {
+            (true, _) => Admitted::NobodyYet,
+            (false, true) => Admitted::Some,
+            (false, false) => Admitted::Everybody,
+        };
         let has_finalizer = service.finalizers().iter().any(|finalizer| finalizer == FINALIZER);
         let deleting = service.metadata.deletion_timestamp.is_some();
         let is_balancer = spec.type_.as_deref() == Some("LoadBalancer");
@@ -84,7 +95,7 @@ impl Scope {
         let intent = if is_balancer && !in_scope {
             if condition.is_some() && self.wrote_condition(service) { Intent::Cede } else { Intent::Foreign }
         } else if is_balancer && !deleting {
-            Intent::Serve(translate(name.clone(), service, spec).into())
+            Intent::Serve(translate(name.clone(), service, spec, admitted).into())
         } else {
             // An unmarked finalizer may be an earlier provider's, and must not block a deletion for ever.
             (condition.is_some() || (has_finalizer && deleting && in_scope)).then_some(Intent::Retire)?
@@ -96,9 +107,8 @@ impl Scope {
             created: service.creation_timestamp().map(|time| time.0),
             intent,
             has_finalizer,
-            ingress: status
-                .and_then(|status| status.load_balancer.as_ref()?.ingress.clone())
-                .unwrap_or_default(),
+            ingress,
+            is_restricted,
             condition: condition.cloned(),
             grants: grants.filter_map(|grant| grant.parse().ok()).collect(),
         })

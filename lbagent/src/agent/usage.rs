@@ -78,7 +78,7 @@ impl Agent {
         }
         loop {
             let (started, is_busy) = (Instant::now(), self.usage.borrow().connections >= FEW);
-            match if is_busy { Ok::<usize, crate::kernel::Error>(0) } else { Ok(0) } {
+            match if is_busy { self.kernel.snat_ports().await } else { Ok(0) } {
                 Ok(ports) => self.usage.send_modify(|usage| usage.snat_ports = ports as u64),
                 Err(error) => tracing::warn!("{}", error.report()),
             }

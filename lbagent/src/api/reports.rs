@@ -174,14 +174,14 @@ pub async fn status(agent: &Agent, caller: &Caller) -> v1::AgentStatus {
     }
 }
 
-/// A standby reports only what its own kernel refuses. The rest is the active agent's to judge.
+/// A standby reports only what it refuses itself. Backends and conflicts are the active agent's to judge.
 fn not_serving(agent: &Agent, ledger: &Ledger, caller: &Caller) -> Vec<String> {
     let (is_active, visible) = (agent.is_active(), |key: &Key| caller.may_see(&key.owner));
     let problems = agent.problems(visible).into_iter().filter(|(_, problem)| match problem.reason {
         Reason::CheckingBackends => false,
         reason => is_active || reason == Reason::NotServing,
     });
-    let waiting = ledger.waiting().iter().filter(|(key, _)| is_active && visible(key));
+    let waiting = ledger.waiting().iter().filter(|(key, _)| visible(key));
     let general = agent.general_problem().filter(|_| caller.scope().is_some()).map(|problem| problem.message);
     let each = problems.map(|(key, problem)| format!("{key}: {problem}"));
     general.into_iter().chain(each).chain(waiting.map(|(key, cause)| format!("{key}: {cause}"))).collect()

@@ -68,6 +68,7 @@ pub fn diagnose(agents: &[&AgentStatus], silent: &[String], missing: &[String]) 
     // Between agents that are not one group, every other difference follows from that.
     problems.extend(strangers.map_or_else(|| differences(agents), |problem| vec![problem]));
     problems.extend(agents.iter().flat_map(|agent| condition(agent)));
+    problems.extend(not_serving(agents));
     problems.extend(unclaimed(agents));
     problems
 }
@@ -159,8 +160,6 @@ fn condition(agent: &AgentStatus) -> Vec<Problem> {
             Kind::NotGranting.problem(format!("{name} grants no new addresses: {}", agent.not_granting), ""),
         );
     }
-    let not_serving = agent.not_serving.iter().map(|cause| format!("{name} does not serve {cause}"));
-    problems.extend(not_serving.map(|message| Kind::NotServing.problem(message, "")));
     let unready = match agent.role() {
         Role::Fault if agent.store_lost => Some("it has a new store, and must first copy a peer's"),
         Role::Fault => Some("it cannot be elected"),
@@ -177,6 +176,15 @@ fn condition(agent: &AgentStatus) -> Vec<Problem> {
         agent.warnings.iter().map(|warning| Kind::AgentWarning.problem(format!("{name}: {warning}"), "")),
     );
     problems
+}
+
+/// Once for each cause, however many agents report it.
+fn not_serving(agents: &[&AgentStatus]) -> Vec<Problem> {
+    let problem = |cause: &String| {
+        let reporting = names(agents.iter().filter(|agent| agent.not_serving.contains(cause)));
+        Kind::NotServing.problem(format!("{reporting} cannot serve {cause}"), "")
+    };
+    BTreeSet::from_iter(agents.iter().flat_map(|agent| &agent.not_serving)).into_iter().map(problem).collect()
 }
 
 fn unclaimed(agents: &[&AgentStatus]) -> Vec<Problem> {

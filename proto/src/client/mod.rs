@@ -52,6 +52,11 @@ impl Error {
         }
     }
 
+    /// The agent has stored nothing, as on a full disk, so another may be asked.
+    fn is_unavailable(&self) -> bool {
+        matches!(self, Self::Refused { code: Code::Unavailable, .. })
+    }
+
     fn of_all(mut errors: Vec<Self>) -> Self {
         match errors.len() {
             0 => Self::Credentials("no agent's address is configured".into()),
@@ -132,7 +137,7 @@ impl Group {
         join_all(self.addresses.iter().map(async |address| (address.clone(), one(address).await))).await
     }
 
-    /// Makes one call on the first agent that accepts a connection.
+    /// Makes one call on the first agent that accepts a connection and can store changes.
     pub async fn any<T>(
         &self,
         call: impl AsyncFn(Connection) -> Result<Response<T>, Status>,
@@ -140,7 +145,10 @@ impl Group {
         let mut errors = Vec::new();
         for address in self.addresses.iter() {
             match self.connect(address).await {
-                Ok(connection) => return Self::reply(address, call(connection)).await,
+                Ok(connection) => match Self::reply(address, call(connection)).await {
+                    Err(error) if error.is_unavailable() => errors.push(error),
+                    reply => return reply,
+                },
                 Err(error) => errors.push(error),
             }
         }

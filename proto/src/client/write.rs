@@ -1,7 +1,6 @@
 //! Writing a single entry, as `lbctl` does.
 
 use futures::future::join_all;
-use tonic::Code;
 
 use super::{Error, Group};
 use crate::{Reason, v1};
@@ -29,8 +28,7 @@ impl Group {
         let mut best: Option<(Reason, v1::WriteEntryReply)> = None;
         for (_, address, mut connection) in agents {
             let reply = match Self::reply(&address, connection.write_entry(request.clone())).await {
-                // It has stored nothing, so another may.
-                Err(error @ Error::Refused { code: Code::Unavailable, .. }) => {
+                Err(error) if error.is_unavailable() => {
                     errors.push(error);
                     continue;
                 }

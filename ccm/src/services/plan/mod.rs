@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use super::{
     backends::{Backends, EXCLUDE_LABEL},
-    observed::{CONDITION, FINALIZER, GRANTS_CONDITION, GRANTS_SEPARATOR, Intent, Observed},
+    observed::{CONDITION, FINALIZER, GRANTS_CONDITION, GRANTS_SEPARATOR, Intent, Observed, RESTRICTED},
     translate::{Problem, Wanted},
 };
 
@@ -212,15 +212,16 @@ fn condition(service: &Observed, state: &State, now: Timestamp) -> Value {
     })
 }
 
-fn grants_condition(grants: &[Grant], now: Timestamp) -> Value {
+fn grants_condition(grants: &[Grant], is_restricted: bool, now: Timestamp) -> Value {
     if grants.is_empty() {
         return json!({"type": GRANTS_CONDITION, "$patch": "delete"});
     }
+    let items = grants.iter().map(Grant::to_string).chain(is_restricted.then(|| RESTRICTED.into()));
     json!({
         "type": GRANTS_CONDITION,
         "status": "True",
         "reason": "Granted",
-        "message": Vec::from_iter(grants.iter().map(Grant::to_string)).join(GRANTS_SEPARATOR),
+        "message": Vec::from_iter(items).join(GRANTS_SEPARATOR),
         "lastTransitionTime": Time(now),
     })
 }
@@ -254,11 +255,13 @@ pub(super) fn publish(service: &Observed, verdict: &Verdict, now: Timestamp) -> 
             old.status == state.status && old.reason == state.reason && old.message == state.message
         })
     };
-    let regranted = verdict.grants != service.grants;
+    let has_ranges = service.wanted().is_some_and(|wanted| !wanted.spec.source_ranges.is_empty());
+    let is_restricted = has_ranges && !verdict.grants.is_empty();
+    let regranted = verdict.grants != service.grants || is_restricted != service.is_restricted;
     // Ours is named first even where it is unchanged, so that it stays the first of the two.
     let ready = verdict.state.iter().filter(|state| regranted || !is_written(state));
     let mut conditions = Vec::from_iter(ready.map(|state| condition(service, state, now)));
-    conditions.extend(regranted.then(|| grants_condition(&verdict.grants, now)));
+    conditions.extend(regranted.then(|| grants_condition(&verdict.grants, is_restricted, now)));
     if !conditions.is_empty() {
         patch["status"]["conditions"] = conditions.into();
     }

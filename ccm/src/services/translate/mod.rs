@@ -67,7 +67,16 @@ impl Wanted {
     }
 }
 
-pub(super) fn translate(name: Name, service: &Service, fields: &ServiceSpec) -> Wanted {
+/// Whom a Service admitted when its source ranges were last good.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Admitted {
+    /// It has no address yet.
+    NobodyYet,
+    Some,
+    Everybody,
+}
+
+pub(super) fn translate(name: Name, service: &Service, fields: &ServiceSpec, before: Admitted) -> Wanted {
     let annotations = Annotations(service.annotations());
     let mut wanted = Wanted {
         spec: Spec { affinity: affinity(fields), ..Spec::new(name) },
@@ -92,7 +101,7 @@ pub(super) fn translate(name: Name, service: &Service, fields: &ServiceSpec) -> 
     let timeout = annotations.read(annotations::DRAIN_TIMEOUT, drain_timeout);
     wanted.spec.drain_timeout =
         wanted.setting(Setting::DrainTimeout, timeout, misspelt).unwrap_or(Spec::DEFAULT_DRAIN_TIMEOUT);
-    source_ranges(&mut wanted, fields, &annotations, misspelt);
+    source_ranges(&mut wanted, fields, &annotations, before, misspelt);
     listeners(&mut wanted, fields);
     wanted
 }
@@ -230,6 +239,7 @@ fn source_ranges(
     wanted: &mut Wanted,
     fields: &ServiceSpec,
     annotations: &Annotations,
+    before: Admitted,
     has_misspelt_name: bool,
 ) {
     let nobody = vec![IpNet::from(IpAddr::from(Ipv4Addr::UNSPECIFIED))];
@@ -238,15 +248,15 @@ fn source_ranges(
     let items = match annotations.0.get(annotations::SOURCE_RANGES) {
         _ if !listed.is_empty() => listed.clone(),
         Some(text) if !text.trim().is_empty() => text.split(',').collect(),
-        Some(_) => {
-            wanted
-                .problems
-                .push(in_annotation("it is blank: list the ranges, or remove it to admit everybody".into()));
+        None if !has_misspelt_name => return,
+        blank => {
+            let cause = "it is blank: list the ranges, or remove it to admit everybody";
+            wanted.problems.extend(blank.map(|_| in_annotation(cause.into())));
             wanted.keep.push(Setting::SourceRanges);
-            wanted.spec.source_ranges = nobody;
+            // This counts where the agents have forgotten the last good ranges.
+            wanted.spec.source_ranges = if before == Admitted::Everybody { Vec::new() } else { nobody };
             return;
         }
-        None => return wanted.keep.extend(has_misspelt_name.then_some(Setting::SourceRanges)),
     };
     let read = |item: &&str| item.trim().parse::<IpNet>().ok().map(|range| range.trunc());
     let mut ranges = Vec::from_iter(items.iter().filter_map(read));

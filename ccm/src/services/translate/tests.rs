@@ -6,7 +6,7 @@ use crate::services::fixtures::service;
 
 fn translated(annotations: Value, fields: Value) -> Wanted {
     let service = service(json!({"metadata": {"annotations": annotations}, "spec": fields}));
-    translate("shop/web".parse().unwrap(), &service, service.spec.as_ref().unwrap())
+    translate("shop/web".parse().unwrap(), &service, service.spec.as_ref().unwrap(), Admitted::Some)
 }
 
 fn spec(annotations: Value, fields: Value) -> Spec {
@@ -189,5 +189,12 @@ fn no_blank_bad_or_misspelt_value_widens_access() {
     assert_eq!(ranges(annotations::SOURCE_RANGES, " "), ("0.0.0.0/32".into(), true));
     assert_eq!(ranges(annotations::SOURCE_RANGES, "office"), ("0.0.0.0/32".into(), false));
     assert_eq!(ranges(annotations::SOURCE_RANGES, "office, 192.0.2.0/24"), ("192.0.2.0/24".into(), false));
-    assert_eq!(ranges("lb.pontoon/source-ranges", "192.0.2.0/24"), (String::new(), true));
+    assert_eq!(ranges("lb.pontoon/source-ranges", "192.0.2.0/24"), ("0.0.0.0/32".into(), true));
+}
+
+#[test]
+fn a_blank_annotation_does_not_close_a_service_that_was_open() {
+    let service = service(json!({"metadata": {"annotations": {annotations::SOURCE_RANGES: ""}}}));
+    let wanted = translate(Name::least(), &service, service.spec.as_ref().unwrap(), Admitted::Everybody);
+    assert_eq!((wanted.spec.source_ranges, wanted.problems.len()), (vec![], 1));
 }

@@ -59,7 +59,7 @@ async fn changes_wait_for_the_kernel_that_carries_the_traffic_when_the_active_ag
                 .await
             },
         );
-        assert_ne!(group.active().await?.name(), active.name());
+        group.taken_over_by(&*group.other(&active)?).await?;
         held.ping().await?;
         active.mend().await?;
         site.healthy().await;
