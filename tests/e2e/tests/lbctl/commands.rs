@@ -59,7 +59,10 @@ async fn both_families_are_served_and_the_output_formats_agree() -> Result<()> {
     let listener = &json["listeners"][0];
     let counters = "activeConnections bytesIn bytesOut connections inactiveConnections packetsIn packetsOut";
     assert_eq!(keys(&json), "addresses listeners name owner problem source spec state");
-    assert_eq!(keys(listener), "address backends counters failingOpen port protocol serving total");
+    assert_eq!(
+        keys(listener),
+        "address backends counters failingOpen port protocol serving total withoutEndpoints"
+    );
     assert_eq!(keys(&listener["backends"][0]), "address counters name reason state weight");
     assert_eq!(keys(&listener["counters"]), counters);
     assert_eq!(keys(find(&lbctl.json("list").await?, "name", "dual")), keys(&json));

@@ -60,7 +60,7 @@ async fn with_an_agent_down_lbctl_works_and_status_says_what_to_mend() -> Result
                 .eq(["SettingsDiffer"]),
             "{problems}"
         );
-        ensure!(column(problems, "remedy").contains("`systemctl restart lbagent`"));
+        ensure!(column(problems, "remedy").contains("`systemctl reload lbagent`"));
         Ok(())
     })
     .await;
