@@ -63,6 +63,8 @@ pub struct Agent {
     pub revocations: watch::Sender<Revocations>,
     pub usage: watch::Sender<Usage>,
     kernel: Kernel,
+    /// The store was lost or restored while the kernel went on.
+    kernel_is_newer: bool,
     conflicts: Conflicts,
     state: Mutex<State>,
 }

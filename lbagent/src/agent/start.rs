@@ -13,7 +13,7 @@ use crate::config::Config;
 use crate::ha::{self, Ha};
 use crate::kernel::Kernel;
 use crate::kernel::notes::Note;
-use crate::ledger::{Changes, Ledger, Policy};
+use crate::ledger::{Changes, Ledger, Policy, Standing};
 use crate::metrics::Commits;
 use crate::pki::Pki;
 use crate::serving::{self, Serving};
@@ -52,7 +52,7 @@ pub async fn start(config: Config) -> Result<Arc<Agent>> {
     }
     let kernel = Kernel::start(&config).await?;
     state.ledger.discover(kernel.discovered_addresses(), &kernel.layout.node_side().addresses);
-    state.recover()?;
+    let kernel_is_newer = state.recover()?;
     if let Some(cause) = state.ledger.not_granting() {
         tracing::warn!("{cause}");
     }
@@ -72,20 +72,20 @@ pub async fn start(config: Config) -> Result<Arc<Agent>> {
         commits: Commits::default(),
         revocations: watch::Sender::new(state.ledger.revocations()),
         usage: watch::Sender::default(),
-        conflicts: Conflicts::new(kernel.clone()),
+        conflicts: Conflicts::new(kernel.clone(), &config.ipam.pools),
         state: Mutex::new(state),
         faults,
         config,
         pki,
         kernel,
+        kernel_is_newer,
         serving,
         ha,
     });
     // On a full disk, serving what is stored matters more than these changes.
     drop(agent.serve_administrators().await);
-    let is_alone = agent.ha.is_none();
     let released = agent.commit(move |state| {
-        state.stop_withholding(|owner| *owner == OwnerId::config() || (is_alone && owner.is_builtin()));
+        state.stop_withholding(|owner| *owner == OwnerId::config());
         Ok(())
     });
     drop(released.await);
@@ -93,10 +93,12 @@ pub async fn start(config: Config) -> Result<Arc<Agent>> {
 }
 
 impl State {
-    /// Decides how far the store can be trusted, and adds the revocations that it lacks.
-    fn recover(&mut self) -> Result<()> {
+    /// Decides how far the store can be trusted, and adds the revocations that it lacks. Returns whether the
+    /// kernel is newer.
+    fn recover(&mut self) -> Result<bool> {
         let before = self.progress.read::<String>()?.parse::<u128>().ok();
-        let is_restored = before.is_some_and(|before| before > self.ledger.progress());
+        let is_lost = self.ledger.standing() == Standing::Lost;
+        let is_restored = before.is_some_and(|before| is_lost || before > self.ledger.progress());
         if before.is_none() {
             self.ledger.await_owners();
         }
@@ -118,7 +120,7 @@ impl State {
         // The file's entries wait until they have been compared with the file.
         self.withheld = self.ledger.holdings().keys().cloned().collect();
         self.stop_withholding(|owner| !is_restored && *owner != OwnerId::config());
-        Ok(())
+        Ok(is_restored)
     }
 }
 

@@ -12,6 +12,8 @@ use crate::ledger::Key;
 #[derive(Debug, Default, PartialEq)]
 pub struct Traffic {
     pub standby: bool,
+    pub active_has_copied: bool,
+    pub carries_unknown: bool,
     pub fault: Option<Refusal>,
     pub problems: BTreeMap<Name, Refusal>,
 }
@@ -26,7 +28,13 @@ impl Traffic {
             cause: self.problems.get(name).cloned().map(Into::into),
         };
         let problems = ended.chain(begun).map(problem).collect();
-        v1::Traffic { standby: self.standby, fault: self.fault.clone().map(Into::into), problems }
+        v1::Traffic {
+            standby: self.standby,
+            active_has_copied: self.active_has_copied,
+            carries_unknown: self.carries_unknown,
+            fault: self.fault.clone().map(Into::into),
+            problems,
+        }
     }
 }
 
@@ -61,14 +69,25 @@ impl Agent {
 
     pub fn traffic(&self, wanted: impl Fn(&Key) -> bool) -> Traffic {
         let problems = self.problems(wanted).into_iter().map(|(key, problem)| (key.name, problem)).collect();
-        Traffic { standby: !self.is_active(), fault: self.general_problem(), problems }
+        let carries_unknown = self.kernel_is_newer && !self.serving.problems.borrow().is_complete;
+        let standby = !self.is_active();
+        Traffic {
+            standby,
+            active_has_copied: false,
+            carries_unknown,
+            fault: self.general_problem(),
+            problems,
+        }
     }
 
     /// A standby vouches for an active peer that has copied the same set, as it does when the owner cannot reach it.
     pub async fn traffic_of(&self, owner: &OwnerId) -> Traffic {
         let mut traffic = self.traffic(|key| key.owner == *owner);
         if let Some(copied) = self.peers.served_generation(owner).filter(|_| traffic.standby) {
-            traffic.standby = copied != self.state().await.ledger.generation(owner);
+            traffic.active_has_copied = copied == self.state().await.ledger.generation(owner);
+            // Its own kernel carries nothing.
+            traffic.fault = None;
+            traffic.problems.retain(|_, problem| problem.reason.is_about_backends());
         }
         traffic
     }

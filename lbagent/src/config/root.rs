@@ -23,6 +23,9 @@ fn read_config(value: &Value, file: &Path) -> Config {
     let balancer = root.get("loadbalancer").map();
     let ipam = balancer.get("ipam").map();
     let (network, known) = network::read(&balancer, &ipam);
+    if root.has("group") && !root.get("group").is_present() {
+        root.get("group").mistake("is blank: list the group's members, or remove the key for an agent alone");
+    }
     let mut config = Config {
         grpc: read_grpc(&root.get("grpc"), file),
         metrics: root.get("metrics").map().get("listen").parse(),

@@ -133,3 +133,23 @@ fn an_agents_address_may_lack_its_port() {
     }
     assert!(["", "https://lb1", "lb1:port", "192.0.2.300"].iter().all(|text| endpoint(text).is_err()));
 }
+
+#[test]
+fn a_blank_or_ambiguous_value_that_would_widen_something_is_refused() {
+    let pool = |keys: &str| format!("    pools: [{{name: a, {keys}}}]\n");
+    let entry =
+        |ranges: &str| format!("entries: [{{name: a, addresses: 192.0.2.9, sourceRanges: {ranges}}}]\n");
+    let base = "loadbalancer:\n  mode: flat\n  externalInterface: eth0\n  ipam:\n    cidr: 192.0.2.10/24\n";
+    for (more, cause) in [
+        (pool("addresses: 192.0.2.5/24"), "is ambiguous"),
+        (pool("addresses: 192.0.2.5, owners: ''"), "is blank"),
+        (pool("addresses: 192.0.2.5, auto: ''"), "is blank"),
+        (entry("''"), "is blank"),
+        (entry("198.51.100.5/24"), "is ambiguous"),
+        ("group:\n".into(), "is blank"),
+    ] {
+        let message = parse(&format!("{base}{more}")).unwrap_err();
+        assert!(message.contains(cause), "{more}: {message}");
+    }
+    assert!(parse(&format!("{base}{}{}", pool("addresses: 192.0.2.5, owners: []"), entry("[]"))).is_ok());
+}

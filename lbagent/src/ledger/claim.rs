@@ -145,7 +145,12 @@ impl Ledger {
                 self.stored(claim, grant.family()).is_none_or(|stored| stored.serial < grant.serial)
                     && self.released.get(&address).is_none_or(|release| release.serial < grant.serial);
             let is_usable = !self.policy.reserved.contains(&address) && !self.is_node_of(&key.owner, address);
-            if !(is_news && is_usable && self.policy.vouches_for(key, &claim.uid, grant)) {
+            // A guest's grant has its host's serial, and ends with the invitation.
+            let is_host =
+                |(other, serial): &(Tenant, u64)| other.key.owner != key.owner && *serial == grant.serial;
+            let is_uninvited =
+                self.others_at(address, key).iter().any(is_host) && !self.is_invited(claim.tenant(), address);
+            if is_uninvited || !(is_news && is_usable && self.policy.vouches_for(key, &claim.uid, grant)) {
                 continue;
             }
             let unknown =

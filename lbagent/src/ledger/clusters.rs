@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use pontoon_proto::v1::{self, Origin};
 use pontoon_proto::{Invalid, Node, OwnerId, limits, parse_all};
 
-use super::{Contact, Error, Ledger, Request};
+use super::{Contact, Error, Key, Ledger, Request};
 
 impl Ledger {
     /// The owner for a cluster whose certificate names `scope`: that very one for the first, and one with its UID for
@@ -39,6 +39,7 @@ impl Ledger {
                 limits::CLUSTERS_PER_CERTIFICATE
             )));
         }
+        self.touch(&further, request)?;
         Ok(further)
     }
 
@@ -50,21 +51,38 @@ impl Ledger {
         uids.filter(|(_, uid)| !uid.is_empty()).map(|(owner, uid)| (owner, uid.into())).collect()
     }
 
-    /// Two clusters that connect at the same moment can each be the first on another agent. The lower UID then
-    /// counts. Returns the owners whose streams must start again.
+    /// Agents that could not ask each other may each have taken another cluster for the first. The lower UID then
+    /// counts, and the two sets change places. Returns the owners whose streams must start again.
     pub fn agree_on_clusters(&mut self, peer: &HashMap<String, String>, request: Request) -> Vec<OwnerId> {
         let mut mistaken = Vec::new();
         for (owner, theirs) in peer {
             let Ok(owner) = owner.parse::<OwnerId>() else { continue };
-            if let Ok(further) = owner.for_cluster(theirs)
-                && *theirs < self.contact(&owner).cluster
+            let ours = self.contact(&owner).cluster;
+            if let (Ok(winner), Ok(loser)) = (owner.for_cluster(theirs), owner.for_cluster(&ours))
+                && *theirs < ours
             {
+                self.move_set(&owner, &loser, request);
+                self.move_set(&winner, &owner, request);
+                self.retire(&winner, request);
                 self.bind(&owner, theirs.clone());
-                drop(self.purge(&further, false, request));
-                mistaken.extend([owner, further]);
+                mistaken.extend([owner, winner, loser]);
             }
         }
         mistaken
+    }
+
+    /// The grants stay good, since their proofs name only the certificate's scope.
+    fn move_set(&mut self, from: &OwnerId, to: &OwnerId, request: Request) {
+        let set = self.holdings_of(from).filter(|(_, holding)| holding.origin == Origin::Set);
+        for (key, holding) in Vec::from_iter(set.map(|(key, holding)| (key.clone(), holding.clone()))) {
+            self.hold(&key, None);
+            self.hold(&Key { owner: to.clone(), name: key.name }, Some(holding));
+        }
+        self.nodes.set(to, self.nodes.get(from).cloned());
+        self.occupied.set(to, self.occupied.get(from).cloned());
+        let at = self.contact(from).at.max((request.now / 1_000_000) as i64);
+        self.contacts
+            .set(to, Some(Contact { generation: self.generation(from), at, cluster: String::new() }));
     }
 
     fn bind(&mut self, owner: &OwnerId, cluster: String) {

@@ -261,7 +261,9 @@ impl Ledger {
         for set in sets {
             let state = set.owner.unwrap_or_default();
             let (owner, contact) = Contact::parse(&state)?;
-            if owner.is_builtin() || contact.generation <= self.generation(&owner) {
+            let ours = self.contact(&owner).cluster;
+            let is_anothers = !ours.is_empty() && !contact.cluster.is_empty() && ours != contact.cluster;
+            if is_anothers || owner.is_builtin() || contact.generation <= self.generation(&owner) {
                 continue;
             }
             for holding in set.holdings.into_iter().filter(|holding| holding.owner == state.id) {
@@ -292,7 +294,7 @@ impl Ledger {
     }
 
     /// Forgets all about an owner but its generation.
-    fn retire(&mut self, owner: &OwnerId, request: Request) {
+    pub(super) fn retire(&mut self, owner: &OwnerId, request: Request) {
         self.set_nodes(owner, Vec::new(), request);
         self.nodes.set(owner, None);
         self.set_occupied(owner, Occupied::default());

@@ -55,6 +55,8 @@ pub struct Changes {
 pub struct Problems {
     pub refused_by_kernel: BTreeMap<Key, Refusal>,
     pub lacking_backends: BTreeMap<Key, Refusal>,
+    /// The kernel carries nothing besides the load balancers that have been named.
+    pub is_complete: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -219,6 +221,7 @@ impl Worker {
         });
         let refusals: BTreeMap<_, _> = refusals.collect();
         self.problems.send_if_modified(|problems| {
+            problems.is_complete = self.knowledge == Knowledge::Enforced;
             let mut changed =
                 std::mem::replace(&mut problems.refused_by_kernel, refusals) != problems.refused_by_kernel;
             for (key, lack) in lacks {

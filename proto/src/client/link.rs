@@ -38,8 +38,9 @@ impl Session {
 /// What an agent last said of the traffic.
 #[derive(Debug, Clone, Default)]
 pub struct Traffic {
-    /// What it has stored is what carries the traffic.
     pub active: bool,
+    pub active_has_copied: bool,
+    pub carries_unknown: bool,
     pub fault: Option<Refusal>,
     pub problems: BTreeMap<Name, Refusal>,
 }
@@ -49,11 +50,12 @@ impl Traffic {
         self.fault.as_ref().or(self.problems.get(name))
     }
 
-    /// Returns whether anything is different.
+    /// Returns whether the role, the fault or a problem is different.
     fn update(&mut self, news: v1::Traffic) -> bool {
         let fault = news.fault.map(Refusal::from);
         let changed = self.active == news.standby || self.fault != fault || !news.problems.is_empty();
         (self.active, self.fault) = (!news.standby, fault);
+        (self.active_has_copied, self.carries_unknown) = (news.active_has_copied, news.carries_unknown);
         for v1::Problem { name, cause } in news.problems {
             let Ok(name) = name.parse() else { continue };
             match cause {

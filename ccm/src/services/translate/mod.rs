@@ -94,6 +94,12 @@ pub(super) fn translate(name: Name, service: &Service, fields: &ServiceSpec, bef
         wanted.setting(Setting::Pool, annotations.read(annotations::POOL, str::parse), misspelt);
     wanted.spec.sharing_key =
         wanted.setting(Setting::SharingKey, sharing_key(service, &annotations), misspelt);
+    // To remove a key moves the Service, which a template's unset value must not.
+    if wanted.spec.sharing_key.is_none()
+        && annotations::SHARING_KEY.iter().any(|name| annotations.0.contains_key(*name))
+    {
+        wanted.keep.push(Setting::SharingKey);
+    }
     wanted.is_address_in_doubt = !wanted.problems.is_empty();
 
     let scheduler = annotations.read(annotations::SCHEDULER, str::parse);

@@ -198,3 +198,8 @@ fn a_blank_annotation_does_not_close_a_service_that_was_open() {
     let wanted = translate(Name::least(), &service, service.spec.as_ref().unwrap(), Admitted::Everybody);
     assert_eq!((wanted.spec.source_ranges, wanted.problems.len()), (vec![], 1));
 }
+
+#[test]
+fn a_blank_sharing_key_moves_no_service() {
+    assert_eq!(translated(json!({"lb.pontoon/sharing-key": ""}), json!({})).keep, [Setting::SharingKey]);
+}

@@ -4,33 +4,47 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use pontoon_proto::AddressRange;
+
 use crate::kernel::netlink::route::Mac;
 
 /// How long an address that nobody answered for may be given out.
 const FRESH: Duration = Duration::from_secs(10);
 const FORGET: Duration = Duration::from_mins(10);
-/// A router that answers for this many of the probed addresses does so as a proxy.
-const PROXY_ANSWERS: usize = 5;
 
 pub struct Findings {
     routers: Vec<IpAddr>,
     egress: Vec<IpAddr>,
+    ranges: Vec<AddressRange>,
     probed: HashMap<IpAddr, Instant>,
     answers: BTreeMap<IpAddr, Vec<Mac>>,
-    /// Hosts that answer for others, and so prove nothing.
-    proxies: Vec<Mac>,
+}
+
+/// Addresses all over a range. A router that answers for them all is a proxy, where one with further addresses of its
+/// own is not.
+fn samples(range: &AddressRange) -> Vec<IpAddr> {
+    let quarter = range.size() / 4;
+    (1..=3).filter(|_| quarter > 0).filter_map(|quarters| range.nth(quarter * quarters)).collect()
 }
 
 impl Findings {
-    pub fn new(routers: Vec<IpAddr>, egress: Vec<IpAddr>) -> Self {
-        Self { routers, egress, probed: HashMap::new(), answers: BTreeMap::new(), proxies: Vec::new() }
+    pub fn new(routers: Vec<IpAddr>, egress: Vec<IpAddr>, ranges: Vec<AddressRange>) -> Self {
+        Self { routers, egress, ranges, probed: HashMap::new(), answers: BTreeMap::new() }
     }
 
     /// The addresses whose answers tell a proxy from a host, for the families of `addresses`.
     pub fn controls(&self, addresses: &[IpAddr]) -> Vec<IpAddr> {
         let is_needed =
             |control: &&IpAddr| addresses.iter().any(|address| address.is_ipv4() == control.is_ipv4());
-        self.routers.iter().chain(&self.egress).filter(is_needed).copied().collect()
+        let ranges =
+            self.ranges.iter().filter(|range| addresses.iter().any(|address| range.contains(*address)));
+        self.routers
+            .iter()
+            .chain(&self.egress)
+            .filter(is_needed)
+            .copied()
+            .chain(ranges.flat_map(samples))
+            .collect()
     }
 
     pub fn record(&mut self, asked: &[IpAddr], answers: &HashMap<IpAddr, Vec<Mac>>, now: Instant) {
@@ -43,23 +57,21 @@ impl Findings {
         }
         self.probed.retain(|_, at| now.duration_since(*at) < FORGET);
         self.answers.retain(|address, _| self.probed.contains_key(address));
+    }
 
-        let hosts_at = |addresses: &[IpAddr]| {
-            Vec::from_iter(
-                addresses.iter().filter_map(|address| self.answers.get(address)).flatten().copied(),
-            )
+    fn is_proxy_for(&self, host: &Mac, address: IpAddr) -> bool {
+        let answers_for =
+            |address: &IpAddr| self.answers.get(address).is_some_and(|hosts| hosts.contains(host));
+        let has_whole_range = || {
+            let samples =
+                self.ranges.iter().find(|range| range.contains(address)).map(samples).unwrap_or_default();
+            !samples.is_empty() && samples.iter().all(answers_for)
         };
-        let (routers, at_egress) = (hosts_at(&self.routers), hosts_at(&self.egress));
-        let answers_for_many = |router: &Mac| {
-            let others = self.answers.iter().filter(|(address, _)| !self.routers.contains(address));
-            others.filter(|(_, hosts)| hosts.contains(router)).count() >= PROXY_ANSWERS
-        };
-        self.proxies =
-            routers.into_iter().filter(|it| at_egress.contains(it) || answers_for_many(it)).collect();
+        self.routers.iter().any(answers_for) && (self.egress.iter().any(answers_for) || has_whole_range())
     }
 
     fn user(&self, address: IpAddr) -> Option<&Mac> {
-        self.answers.get(&address)?.iter().find(|host| !self.proxies.contains(host))
+        self.answers.get(&address)?.iter().find(|host| !self.is_proxy_for(host, address))
     }
 
     pub fn is_free(&self, address: IpAddr, now: Instant) -> bool {
@@ -98,9 +110,12 @@ mod tests {
     const ROUTER: Mac = [2, 0, 0, 0, 0, 1];
     const HOST: Mac = [2, 0, 0, 0, 0, 9];
 
-    /// The router is .1 and the egress address .2.
+    /// The router is .1, the egress address .2, and the pool .10 to .17.
     fn in_use(answers: &[(Mac, &[u8])]) -> Vec<IpAddr> {
-        let (mut findings, mut all) = (Findings::new(vec![ip(1)], vec![ip(2)]), HashMap::<_, Vec<_>>::new());
+        let (mut findings, mut all) = (
+            Findings::new(vec![ip(1)], vec![ip(2)], vec![AddressRange::new(ip(10), ip(17)).unwrap()]),
+            HashMap::<_, Vec<_>>::new(),
+        );
         for (host, addresses) in answers {
             addresses.iter().for_each(|last| all.entry(ip(*last)).or_default().push(*host));
         }
@@ -111,18 +126,19 @@ mod tests {
     #[test]
     fn a_routers_own_further_address_is_in_use_and_those_that_it_proxies_are_not() {
         assert_eq!(in_use(&[(ROUTER, &[1, 10])]), [ip(10)]);
-        assert_eq!(in_use(&[(ROUTER, &[1, 10, 11, 12, 13, 14]), (HOST, &[12])]), [ip(12)]);
+        assert_eq!(in_use(&[(ROUTER, &[1, 10, 11, 12, 13, 14, 15, 16, 17]), (HOST, &[12])]), [ip(12)]);
+        assert_eq!(in_use(&[(ROUTER, &[1, 10, 11, 12, 13, 14])]).len(), 5);
         assert!(in_use(&[(ROUTER, &[1, 2, 10])]).is_empty());
     }
 
     #[test]
     fn any_other_host_uses_all_that_it_answers_for() {
-        assert_eq!(in_use(&[(ROUTER, &[1]), (HOST, &[10, 11, 12, 13, 14, 15])]).len(), 6);
+        assert_eq!(in_use(&[(ROUTER, &[1]), (HOST, &[10, 11, 12, 13, 14, 15, 16, 17])]).len(), 8);
     }
 
     #[test]
     fn silence_counts_only_while_it_is_recent() {
-        let (mut findings, now) = (Findings::new(Vec::new(), Vec::new()), Instant::now());
+        let (mut findings, now) = (Findings::new(Vec::new(), Vec::new(), Vec::new()), Instant::now());
         assert!(!findings.is_free(ip(10), now));
         findings.record(&[ip(10)], &HashMap::new(), now);
         assert!(findings.is_free(ip(10), now) && !findings.is_free(ip(10), now + FRESH));

@@ -15,6 +15,7 @@ use tokio::time::timeout;
 
 use self::findings::Findings;
 use super::Agent;
+use crate::config::Pool;
 use crate::kernel::Kernel;
 use crate::ledger::{Key, Ledger};
 
@@ -37,9 +38,10 @@ pub struct Conflicts {
 }
 
 impl Conflicts {
-    pub fn new(kernel: Kernel) -> Self {
+    pub fn new(kernel: Kernel, pools: &[Pool]) -> Self {
+        let ranges = pools.iter().flat_map(|pool| pool.addresses.clone()).collect();
         let egress = kernel.layout.outside.addresses.iter().map(IpNet::addr).collect();
-        let findings = Mutex::new(Findings::new(kernel.layout.routers.clone(), egress));
+        let findings = Mutex::new(Findings::new(kernel.layout.routers.clone(), egress, ranges));
         Self { kernel, findings, given_out: Notify::new(), problems: watch::Sender::default() }
     }
 

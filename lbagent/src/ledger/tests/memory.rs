@@ -128,8 +128,15 @@ fn agents_that_each_saw_another_cluster_first_come_to_agree() {
     let (mut lb1, mut lb2, unknown) = (member(0, 2), member(1, 2), HashMap::new());
     [1, 2].into_iter().for_each(|number| drop(identify(&mut lb1, number, "", &unknown)));
     [2, 1].into_iter().for_each(|number| drop(identify(&mut lb2, number, "", &unknown)));
+    let further = |number| format!("a@{}", uid(number));
+    lb2.put("a", spec("of-second", 80));
+    lb2.put(&further(1), spec("of-first", 81));
+    lb1.complete("a", Vec::new());
+    lb1.complete("a", Vec::new());
+    lb2.copy_from(&lb1, |id| id.as_str() == "a");
     assert_eq!(lb1.agree_on_clusters(&lb2.clusters(), ADMIN), []);
-    assert_eq!(lb2.agree_on_clusters(&lb1.clusters(), ADMIN).len(), 2);
+    assert_eq!(lb2.agree_on_clusters(&lb1.clusters(), ADMIN).len(), 3);
+    assert_eq!([lb2.port_of(&further(2), "of-second"), lb2.port_of("a", "of-first")], [Some(80), Some(81)]);
     [2, 1].into_iter().for_each(|number| drop(identify(&mut lb2, number, "", &lb1.clusters())));
     assert_eq!(lb1.clusters(), lb2.clusters());
 }
@@ -148,4 +155,16 @@ fn two_agents_whose_clocks_are_wrong_never_give_one_revision_to_different_edits(
     assert!(
         lb1.port_of("lbctl", "web") == lb2.port_of("lbctl", "web") && lb1.port_of("lbctl", "web") != Some(80)
     );
+}
+
+#[test]
+fn a_guests_kept_grant_ends_with_its_invitation() {
+    let (mut ledger, api) = (member(0, 1), asking(ip(99), spec("apiserver", 6443)));
+    ledger.configure(&[Spec { share_with: vec!["a".parse().unwrap()], ..api.clone() }], ADMIN);
+    let guest = asking(ip(99), spec("ingress", 443));
+    let kept = remembering(&guest, &ledger.offer("a", entry(&guest, &[]), SCOPED));
+    ledger.purge(&owner("a"), false, ADMIN).unwrap();
+    ledger.configure(&[api], ADMIN);
+    let pinned = v1::Entry { pins: kept.published_grants.clone(), ..kept };
+    assert_eq!(brief(&ledger.offer("a", pinned, SCOPED)), refused(Reason::NotPermitted));
 }

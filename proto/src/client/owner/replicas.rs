@@ -112,6 +112,17 @@ impl Replicas {
         })
     }
 
+    /// The agent whose word shows that the active kernel has everything. That of a standby counts only while the
+    /// active agent has no stream.
+    pub fn witness(&self) -> Option<usize> {
+        let has_active = self.streams().any(|(_, stream)| stream.is_active());
+        let speaks = |stream: &Stream| match has_active {
+            true => stream.is_active(),
+            false => stream.session.traffic.borrow().active_has_copied,
+        };
+        self.streams().find(|(_, stream)| speaks(stream) && stream.is_in_step()).map(|(agent, _)| agent)
+    }
+
     /// Those that can be sent an update now, the active one first.
     pub fn idle(&self) -> Vec<usize> {
         let mut idle: Vec<_> = self.streams().filter(|(_, stream)| stream.is_idle()).collect();

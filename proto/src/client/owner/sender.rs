@@ -93,9 +93,7 @@ impl Sender {
                 self.accept(command);
             }
             while self.deliver().await {}
-            let active =
-                self.replicas.streams().find(|(_, stream)| stream.is_active() && stream.is_in_step());
-            match active.map(|(agent, _)| agent) {
+            match self.replicas.witness() {
                 Some(agent) => self.answer_callers(agent),
                 None => self.report_outage(),
             }
@@ -299,12 +297,17 @@ impl Sender {
                 self.outdated.remove(&name);
             }
         }
-        // A kernel that takes no changes may still carry what was removed.
-        let fault = self.traffic.1.fault.as_ref();
-        let result =
-            fault.map_or(Ok(()), |fault| Err(Unreachable { cause: fault.to_string(), lasting: false }));
-        for (_, reply) in take(&mut self.acknowledgements) {
-            drop(reply.send(result.clone()));
+        let fault = self.traffic.1.fault.as_ref().map(ToString::to_string);
+        let carries_unknown = self
+            .replicas
+            .streams()
+            .any(|(agent, it)| agent == active && it.session.traffic.borrow().carries_unknown);
+        let unknown =
+            "it has lost its store, and removes what it does not know when its grace period is over";
+        for (removed, reply) in take(&mut self.acknowledgements) {
+            let cause =
+                fault.clone().or_else(|| (carries_unknown && removed.is_some()).then(|| unknown.into()));
+            drop(reply.send(cause.map_or(Ok(()), |cause| Err(Unreachable { cause, lasting: false }))));
         }
         for name in take(&mut self.outdated) {
             drop(self.changed.send(name));

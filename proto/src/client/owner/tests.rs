@@ -109,3 +109,25 @@ async fn only_the_active_agents_problems_count_and_their_start_and_end_are_news(
         assert_eq!(owner.ensure(entry("web")).await.unwrap().problem, expected);
     }
 }
+
+#[tokio::test]
+async fn a_standby_speaks_for_the_active_agent_only_while_that_has_no_stream() {
+    let Pair { owner, news, agents: [mut standby, mut active], .. } = pair().await;
+    let problem = Refusal { family: None, reason: Reason::NoBackends, message: "no pod".into() };
+    standby.traffic.send_replace(Traffic { active_has_copied: true, ..Traffic::default() });
+    let problems = [("web".parse().unwrap(), problem.clone())].into();
+    active.traffic.send_replace(Traffic {
+        active: true,
+        carries_unknown: true,
+        problems,
+        ..Traffic::default()
+    });
+    let (report, ..) = tokio::join!(owner.ensure(entry("web")), active.answer(), standby.answer());
+    assert_eq!(report.unwrap().problem, Some(problem));
+    let (released, ..) =
+        tokio::join!(owner.release("old".parse().unwrap()), active.answer(), standby.answer());
+    assert!(released.unwrap_err().cause.contains("lost its store"));
+
+    assert!(news.send((1, News::Lost("no route".into()))).is_ok());
+    assert!(owner.ensure(entry("web")).await.is_ok());
+}

@@ -55,7 +55,9 @@ async fn an_address_in_use_is_skipped_or_refused_and_a_later_conflict_is_reporte
 async fn a_router_that_answers_for_the_whole_pool_does_not_empty_it() -> Result<()> {
     let site = Site::start(Options { nodes: 1, ..Options::default() }).await?;
     // Linux's own proxy ARP ignores probes. With a local route it answers them, as other routers do.
-    site.router().ip("route add local 198.18.1.0/24 dev lo table local").await?;
+    for network in ["198.18.1.0/24", "198.18.2.0/23", "198.18.4.0/22", "198.18.8.0/24"] {
+        site.router().ip(&format!("route add local {network} dev lo table local")).await?;
+    }
     site.agent(1).restart().await?;
     site.services.create("web", json!({}), json!({})).await;
     assert_eq!(site.services.ready("web").await, pooled(0));

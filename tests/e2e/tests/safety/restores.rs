@@ -78,6 +78,7 @@ async fn a_store_that_is_put_back_under_a_running_kernel_reopens_nothing_and_dro
     site.ccm().stop().await?;
     agent.restore_store(&backup).await?;
     agent.start().await?;
+    agent.restart().await?;
     assert!(site.is_silent(narrowed, 80).await);
     connection.ping().await?;
 
