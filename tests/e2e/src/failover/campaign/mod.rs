@@ -64,7 +64,6 @@ impl Campaign {
     pub async fn run_with(self, faults: Vec<Fault>, mut passed: impl FnMut(Step)) -> Result<()> {
         let peer_link = self.seed.is_multiple_of(2);
         let mut options = pair(Layout::ThreeNics, Options { emulate: true, peer_link, ..Options::default() });
-        options.advert_interval = None;
         let last = plan::OUTSIDE.seat(0x100 + POOL_SIZE).v4();
         options.agent_config["loadbalancer"] = json!({"ipam": {"dynamicRange": {"endAt": last}}});
         // Short, or most of the campaign would be spent waiting for Leases to run out.
