@@ -371,9 +371,7 @@ impl Ledger {
         }
         self.check_predecessor(claim, address)?;
         if !self.is_invited(tenant, address) {
-            // Where an administrator's entry has the address, the remedy is to share it, and not to widen a pool.
-            let is_administrators = self.holders(address).iter().any(|holder| holder.owner.is_builtin());
-            self.policy.permit(&claim.key.owner, request.scoped && !is_administrators, address)?;
+            self.policy.permit(&claim.key.owner, request.scoped, address)?;
         }
         // Those in the way of a published address may be long gone, and only its home would know.
         self.check_room(tenant, address, if published { Right::Published } else { Right::None })

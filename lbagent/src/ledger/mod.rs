@@ -374,7 +374,7 @@ impl Ledger {
         let cause = match self.meta.standing {
             Standing::Complete => return self.disagreement.clone(),
             Standing::Regrouped => "the agent's group has changed",
-            Standing::Lost => "the agent's store is new",
+            Standing::Lost => "the agent's store is new or restored",
         };
         self.disagreement.clone().or(Some(format!(
             "{cause}, so it grants new addresses only once it has copied a peer's store or its grace period is over"

@@ -25,7 +25,7 @@ async fn knock(socket: &UdpSocket, to: SocketAddr) -> Result<()> {
 #[tokio::test]
 async fn source_ranges_are_never_open_whatever_else_changes() -> Result<()> {
     let lab = alone().await;
-    let vip = SocketAddr::new(plan::spare_vip(1).v4(), 80);
+    let vip = SocketAddr::new(plan::POOL[1], 80);
     let stranger = lab.client().udp_socket((plan::SECOND_CLIENT.v4(), 0))?;
     let ranges = |more: &str| json!({"spec": {"loadBalancerSourceRanges": [format!("{}/32", plan::CLIENT.v4()), more]}});
     let mut wish = ranges("192.0.2.0/24");

@@ -97,7 +97,15 @@ impl Life {
         world.proxmox.add_volume("pve2", CSI_VOLUME, 1 << 30);
         world.proxmox.edit_guest(vmid, |vm| vm.set("scsi5", CSI_VOLUME));
         world.proxmox.make_volume_busy_once("-disk-0");
-        world.remove_machine("m").await;
+        world.delete("PVEMachine", "m").await;
+        // Each blow can cost a restart of the manager and a settling time.
+        wait_within("the machine to be gone", 5 * PATIENCE, async || {
+            let machine = world.get("PVEMachine", "m").await;
+            ensure!(machine.is_null(), "{}", machine["status"]);
+            Ok(())
+        })
+        .await;
+        world.delete("Machine", "m").await;
         self.assert_no_vm(case, &[CSI_VOLUME]).await;
     }
 

@@ -200,7 +200,7 @@ PontoonAgentFault:
   fires:
     - 'pontoon_agent_fault{instance="a",kind="store"}': 0x30 1x10
   quiet:
-    - 'pontoon_agent_fault{instance="a",kind="config"}': 1x30 0x10
+    - 'pontoon_agent_fault{instance="a",kind="config"}': 0x20 1 0x19
 
 PontoonConnectionTableNearlyFull:
   fires:

@@ -90,6 +90,7 @@ pub fn pools(more: &[(&str, &str)]) -> Value {
         ("single", "198.18.21.1"),
         ("last", "198.18.22.1"),
         ("spare", "198.18.9.0/28"),
+        ("api", "198.18.0.3"),
     ];
     let on_request =
         |(name, range): &(&str, &str)| json!({"name": name, "addresses": [range], "auto": false});
