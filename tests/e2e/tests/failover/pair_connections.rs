@@ -118,7 +118,7 @@ async fn connections_that_are_opened_while_the_standby_steps_in_and_back_survive
             active.thaw().await
         };
         during(stalling, async || {
-            crowds.push(Crowd::open(pair.lab, &WEB.addresses(), 6).await?);
+            crowds.push(Crowd::open_with_distinct_ports(pair.lab, &WEB.addresses(), 6).await?);
             Ok(())
         })
         .await?;
