@@ -58,10 +58,10 @@ impl Web {
         service["selector"] = json!({"app": "web"});
         service["ports"] = json!([{"port": 80, "targetPort": 8080}]);
         services.create("web", json!({}), service).await;
-        let web = Self { lab, namespace, address: (services.ready("web").await, 80).into() };
-
         let manifest = deployment(replicas).to_string();
         lab.kubernetes().kubectl(["-n", namespace, "create", "-f", "-"]).stdin(manifest).run().await.unwrap();
+
+        let web = Self { lab, namespace, address: (services.ready("web").await, 80).into() };
         web.rolled_out().await;
         wait_for("a pod to answer", async || lab.client().get(web.address).await).await;
         web
