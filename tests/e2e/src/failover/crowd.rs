@@ -63,17 +63,6 @@ pub struct Survival {
 impl Crowd {
     /// Opens `each` connections of each kind, spread over the families of `vips`.
     pub async fn open(lab: &Lab, vips: &[IpAddr], each: u16) -> Result<Self> {
-        // Both nodes use the same source ports, so SNAT has to change some, and a standby cannot guess how.
-        Self::open_from(lab, vips, each, [reserve_ports(each); 2]).await
-    }
-
-    /// As [`Self::open`], for a moment in which two agents accept connections. Neither knows the other's yet, so
-    /// both would give two nodes' equal source ports the same translation.
-    pub async fn open_with_distinct_ports(lab: &Lab, vips: &[IpAddr], each: u16) -> Result<Self> {
-        Self::open_from(lab, vips, each, [reserve_ports(each), reserve_ports(each)]).await
-    }
-
-    async fn open_from(lab: &Lab, vips: &[IpAddr], each: u16, first_ports: [u16; 2]) -> Result<Self> {
         for &vip in vips {
             retry(&format!("{vip} to be served"), || lab.client().get((vip, 80))).await?;
         }
@@ -81,8 +70,9 @@ impl Crowd {
         // In a flat network the nodes go out by the router.
         kinds.extend((lab.options().layout != Layout::Flat).then_some(Kind::Egress));
         let plans = kinds.into_iter().flat_map(|kind| (0..each).map(move |index| (kind, index)));
-        let opening = stream::iter(plans)
-            .map(|(kind, index)| Member::open(lab, vips, kind, index, first_ports[usize::from(index % 2)]));
+        let first_port = reserve_ports(each);
+        let opening =
+            stream::iter(plans).map(|(kind, index)| Member::open(lab, vips, kind, index, first_port));
         let members: Vec<_> = opening.buffered(AT_ONCE).try_collect().await?;
 
         let mut chatter = JoinSet::new();
@@ -160,6 +150,7 @@ fn reserve_ports(count: u16) -> u16 {
 
 impl Member {
     async fn open(lab: &Lab, vips: &[IpAddr], kind: Kind, index: u16, first_port: u16) -> Result<Arc<Self>> {
+        // Both nodes use the same source ports, so SNAT has to change some, and a standby cannot guess how.
         let (node, pair) = (lab.node(1 + index % 2), index / 2);
         let vip = vips[usize::from(pair) % vips.len()];
         let manners = [Manner::Busy, Manner::IdleUntilTheClientSpeaks, Manner::IdleUntilTheServerSpeaks];

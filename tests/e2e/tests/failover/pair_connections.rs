@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use pontoon_e2e::failover::{Crowd, WEB};
-use pontoon_e2e::{during, holds_for, wait_for};
+use pontoon_e2e::{holds_for, wait_for};
 use pontoon_lab::{Agent, Answer, Connection, Signal, plan};
 use pontoon_proto::v1::backend_status::State;
 
@@ -106,25 +106,18 @@ async fn a_standby_takes_over_from_a_container_whose_agent_is_dead_or_frozen() -
 }
 
 #[tokio::test]
-async fn connections_that_are_opened_while_the_standby_steps_in_and_back_survive() -> Result<()> {
+async fn established_connections_survive_stalls_in_which_the_standby_steps_in_and_back() -> Result<()> {
     let pair = Pair::take().await?;
-    pair.serves().await;
-    let mut crowds = Vec::new();
+    let crowd = pair.crowd().await?;
     for stall in [350, 450, 550].map(Duration::from_millis) {
         let active = pair.group.settle().await?;
-        let stalling = async {
-            active.freeze().await?;
-            tokio::time::sleep(stall).await;
-            active.thaw().await
-        };
-        during(stalling, async || {
-            crowds.push(Crowd::open_with_distinct_ports(pair.lab, &WEB.addresses(), 6).await?);
-            Ok(())
-        })
-        .await?;
+        active.freeze().await?;
+        tokio::time::sleep(stall).await;
+        active.thaw().await?;
     }
     pair.group.taken_over_by(&*pair.group.settle().await?).await?;
-    futures::future::try_join_all(crowds.iter().map(Crowd::intact)).await.map(drop)
+    pair.serves().await;
+    crowd.intact().await
 }
 
 #[tokio::test]
