@@ -4,6 +4,7 @@
 
 mod cluster;
 mod qemu;
+mod regrouping;
 #[path = "../capi/server.rs"]
 mod server;
 mod vm;
