@@ -18,20 +18,26 @@ die() { say "error: $*"; exit 1; }
 inside() { pct exec "$vmid" -- sh -ec "$1" sh "${@:2}"; }
 
 # Prints the egress address with its prefix, and the pool. Proxmox percent-encodes the description.
+# shellcheck disable=SC2016 # Perl expands these.
 read_description() {
-  sed -n 's/^description: *//p' <<<"$config" | python3 -c '
-import ipaddress, json, re, sys, urllib.parse
-notes = urllib.parse.unquote(sys.stdin.read())
-try:
-    found = re.search(r"\{[^{}]*\"ip\"[^{}]*\}", notes)
-    values = json.loads(found[0] if found else notes)
-    egress = ipaddress.IPv4Interface("{ip}/{mask}".format(**values))
-    first, last = (ipaddress.IPv4Address(str(values[key])) for key in ("start", "end"))
-except KeyError as key:
-    sys.exit(f"the description lacks {key}")
-except (ValueError, TypeError) as error:
-    sys.exit(f"the description is not valid: {error}")
-print(egress, f"{first}-{last}")'
+  sed -n 's/^description: *//p' <<<"$config" | perl -MJSON::PP -MSocket=inet_pton,AF_INET -0777 -e '
+    use strict;
+    sub invalid { die "the description is not valid: $_[0]\n" }
+    sub address { $_[0] =~ /\A[0-9.]+\z/ && inet_pton(AF_INET, $_[0]) or invalid("\"$_[0]\" is no IPv4 address") }
+    sub prefix {
+      return $_[0] + 0 if $_[0] =~ /\A[0-9]+\z/ && $_[0] <= 32;
+      my $bits = $_[0] =~ /\./ ? unpack("B32", address($_[0])) : "";
+      # A netmask, or its inverse.
+      $bits =~ /\A(?|(?=.)(1*)0*|(0+)1+)\z/ or invalid("\"$_[0]\" is no prefix length or netmask");
+      return length $1;
+    }
+    my $notes = <STDIN> =~ s/%([0-9a-f]{2})/chr hex $1/gier;
+    $notes = $1 if $notes =~ /(\{[^{}]*"ip"[^{}]*\})/;
+    my $values = eval { JSON::PP->new->decode($notes) };
+    ref $values eq "HASH" or invalid($@ =~ s/ at -e line .*//sr || "it is no JSON object");
+    exists $values->{$_} or die "the description lacks \x27$_\x27\n" for qw(ip mask start end);
+    address($values->{$_}) for qw(ip start end);
+    printf "%s/%d %s-%s\n", $values->{ip}, prefix($values->{mask}), @$values{qw(start end)};'
 }
 
 # Prints the package's path and its checksum.

@@ -22,12 +22,25 @@ VERSION=$(sed -n 's/^version = "\(.*\)"$/\1/p' "$ROOT/Cargo.toml")
 PONTOON_CLUSTER_API=$PONTOON_CACHE/cluster-api-$(cat "$ROOT"/{tests/go.mod,scripts/lib/build-cluster-api} 2>/dev/null | cksum | cut -d' ' -f1) || true
 export PONTOON_CLUSTER_API
 PROGRAMS=(lbagent lbctl pontoon-ccm pontoon-capi)
+# What a release has besides those for x86-64 Linux, as PROGRAM-SYSTEM-ARCHITECTURE.
+# shellcheck disable=SC2034 # For the scripts that source this.
+OTHER_PLATFORMS=({pontoon-ccm,pontoon-capi,lbctl}-linux-arm64 lbctl-darwin-{amd64,arm64})
 
 say() { printf '==> %s\n' "$*" >&2; }
 die() { printf 'error: %s\n' "$*" >&2; exit 1; }
 have() { command -v "$1" >/dev/null; }
 is_at_least() { [[ -n $2 ]] && printf '%s\n' "$1" "$2" | sort --check=quiet --version-sort; }
 is_static() { [[ $(LC_ALL=C readelf --segments "$1" 2>/dev/null) =~ LOAD && ! $(readelf --segments "$1") =~ INTERP ]]; }
+
+# Prints what an executable runs on, from its ELF or Mach-O header.
+platform_of() {
+  case $(od -An -v -tx1 -N20 "$1" 2>/dev/null | tr -d ' \n') in
+    7f454c46*3e00) echo linux-amd64 ;;
+    7f454c46*b700) echo linux-arm64 ;;
+    cffaedfe07000001*) echo darwin-amd64 ;;
+    cffaedfe0c000001*) echo darwin-arm64 ;;
+  esac
+}
 
 # The prefix that runs a command as root with this PATH and cache. Namespaces need root; building does not.
 AS_ROOT=()
@@ -188,15 +201,15 @@ need_packaging() {
   need_kubernetes helm
 }
 
-# third_party_notices [PREBUILT]: programs that were built elsewhere can be packed without Rust, which the notices need.
+# third_party_notices PREBUILT [OPTION]: programs that were built elsewhere can be packed without Rust, which the notices need.
 third_party_notices() {
   local text
   if [[ -z ${1:-} ]]; then
     need_packages python3=python3 >&2
-    "$ROOT/scripts/lib/third-party-notices"
+    "$ROOT/scripts/lib/third-party-notices" "${@:2}"
     return
   fi
-  if have cargo && have python3 && text=$("$ROOT/scripts/lib/third-party-notices"); then
+  if have cargo && have python3 && text=$("$ROOT/scripts/lib/third-party-notices" "${@:2}"); then
     printf '%s\n' "$text"
     return
   fi
@@ -239,9 +252,11 @@ need_package_tests() {
   need_packaging
   need_guest
   need_packages mmdebstrap=mmdebstrap /usr/share/keyrings/debian-archive-keyring.gpg=debian-archive-keyring \
-    mke2fs=e2fsprogs skopeo=skopeo
+    mke2fs=e2fsprogs skopeo=skopeo openssl=openssl
   need_server lxc-start=lxc lxc lxc-net lxc-monitord
   need_server docker-registry=docker-registry
+  # The notices of a release cover other platforms' crates, and the lab has no way out.
+  cargo fetch --manifest-path "$ROOT/Cargo.toml" --locked --quiet
   as_root "$ROOT/scripts/lib/lxc-root"
 }
 
