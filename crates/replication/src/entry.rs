@@ -61,14 +61,14 @@ pub struct EntryState {
     entry: Entry,
     /// Grants that fit what the entry asks for, and that every agent is told of.
     pins: Vec<Grant>,
-    /// The last pin that an agent has refused because another entry has the same port there.
-    clashing_pin: Option<Grant>,
+    /// For each family, the last pin that an agent has refused because another entry has the same port there.
+    clashing_pins: BTreeMap<Family, Grant>,
     report: Option<EntryReport>,
 }
 
 impl EntryState {
     pub fn new(entry: Entry) -> Self {
-        Self { entry, pins: Vec::new(), clashing_pin: None, report: None }
+        Self { entry, pins: Vec::new(), clashing_pins: BTreeMap::new(), report: None }
     }
 
     pub fn report(&self) -> Option<&EntryReport> {
@@ -98,7 +98,7 @@ impl EntryState {
         };
         if !same_request {
             self.pins.clear();
-            self.clashing_pin = None;
+            self.clashing_pins.clear();
         }
         let is_edited = self.entry.spec != entry.spec || self.entry.keep != entry.keep;
         let published = self.published();
@@ -167,7 +167,7 @@ impl EntryState {
             // agent that knows offers another address, it is asked first.
             let is_offering =
                 |outcome: &Outcome| outcome.refusal(family).is_some_and(|it| it.reason == Reason::NotAsked);
-            let passed_over = self.clashing_pin.as_ref().filter(|_| answers.0.values().any(is_offering));
+            let passed_over = self.clashing_pins.get(&family).filter(|_| answers.0.values().any(is_offering));
             let confirmed = confirmed.filter(|grant| Some(*grant) != passed_over);
             if self.pin(family).is_none() {
                 self.pins.extend(confirmed.max_by_key(|grant| grant.serial).cloned());
@@ -234,8 +234,8 @@ impl EntryState {
             if let Some(refusal) = refusal {
                 let dropped = self.pins.extract_if(.., |pin| pin.family() == family).last();
                 let is_unshared = self.entry.spec.as_ref().is_some_and(|spec| spec.sharing_key.is_none());
-                if dropped.is_some() && is_unshared && refusal.reason == Reason::PortClash {
-                    self.clashing_pin = dropped;
+                if is_unshared && refusal.reason == Reason::PortClash {
+                    self.clashing_pins.extend(dropped.map(|pin| (family, pin)));
                 }
                 if !report.refusals.contains(refusal) {
                     report.refusals.push(refusal.clone());

@@ -34,6 +34,8 @@ pub struct Allocator {
     pub(crate) conflicts: BTreeMap<IpAddr, String>,
     /// Addresses that the tentative changes bring into use.
     pub(crate) newly_used: Vec<IpAddr>,
+    /// Entries that the tentative changes take an address from, and whose owners get no answer that says so.
+    pub(crate) evicted: BTreeSet<EntryKey>,
     /// Owners that may have been given addresses of which this store knows nothing.
     pub(crate) awaited: BTreeSet<OwnerId>,
     /// For each owner, a node that was left out as a backend.
@@ -127,6 +129,7 @@ impl Allocator {
             index: Index::default(),
             conflicts: BTreeMap::new(),
             newly_used: Vec::new(),
+            evicted: BTreeSet::new(),
             awaited: BTreeSet::new(),
             refused_nodes: BTreeMap::new(),
             waiting: BTreeMap::new(),
@@ -154,6 +157,12 @@ impl Allocator {
         }
     }
 
+    /// The owners whose entries the tentative changes evict. The caller must end their streams: an owner repeats
+    /// nothing that it believes to be served, except in the complete set of a new stream.
+    pub fn evicted_owners(&self) -> BTreeSet<OwnerId> {
+        self.evicted.iter().map(|key| key.owner.clone()).collect()
+    }
+
     pub(crate) fn is_changed(&self) -> bool {
         self.meta != self.committed_meta
             || self.allocations.is_changed()
@@ -172,6 +181,7 @@ impl Allocator {
         self.occupied.commit();
         self.released.commit();
         self.newly_used.clear();
+        self.evicted.clear();
     }
 
     pub fn rollback(&mut self) {
@@ -185,6 +195,7 @@ impl Allocator {
         self.occupied.rollback();
         self.released.rollback();
         self.newly_used.clear();
+        self.evicted.clear();
         for (key, undone) in &changed {
             undone.iter().for_each(|allocation| self.index.remove(key, allocation));
             self.allocations.get(key).into_iter().for_each(|allocation| self.index.add(key, allocation));

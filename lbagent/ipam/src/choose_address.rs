@@ -146,7 +146,10 @@ impl Allocator {
             (self.may_grant(claim, address), claim.published(family) == Some(address));
         if let Some(grant) = self.held(claim, family).filter(|grant| grant.address == address) {
             let same_key = |old: &Spec| user.spec.is_none_or(|new| old.sharing_key == new.sharing_key);
+            let is_alone = claim.spec.as_ref().is_some_and(|spec| spec.sharing_key.is_none());
             let tie = match self.stored_spec(claim).map(same_key) {
+                // It may have been deleted and made anew, and then has no part in what its namesake shared.
+                _ if is_alone && !published => Tie::None,
                 Some(true) => Tie::Served,
                 Some(false) => Tie::KeyChanged,
                 None => Tie::Published,

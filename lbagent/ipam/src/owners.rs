@@ -243,12 +243,14 @@ impl Allocator {
             )
         });
         let mut outcomes = vec![Outcome::default(); claims.len()];
-        // Twice, since an entry may need what a later one gives up.
-        for _ in 0..2 {
-            order.retain(|index| {
-                outcomes[*index] = self.claim(claims[*index], context);
-                !outcomes[*index].refusals.is_empty()
-            });
+        // An entry may need what a later one gives up, and a later one may evict it.
+        for pass in 0..3 {
+            for index in order.iter().copied() {
+                let is_evicted = self.evicted.remove(&claims[index].key);
+                if is_evicted || pass == 0 || (pass == 1 && !outcomes[index].refusals.is_empty()) {
+                    outcomes[index] = self.claim(claims[index], context);
+                }
+            }
         }
         outcomes
     }

@@ -192,6 +192,7 @@ impl Allocator {
                 ..allocation.clone()
             });
             self.set_allocation(&key, rest);
+            self.evicted.insert(key);
         }
         Ok(())
     }

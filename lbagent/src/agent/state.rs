@@ -47,6 +47,10 @@ impl State {
             written?;
             self.changed = true;
         }
+        for owner in self.allocator.evicted_owners() {
+            tracing::warn!(%owner, "a newer grant has evicted a load balancer");
+            self.streams.remove(&owner).inspect(CancellationToken::cancel);
+        }
         self.allocator.commit();
         Ok((value, changes))
     }

@@ -19,7 +19,8 @@ use lbagent_ipam::{self as ipam, OwnerUpdate};
 const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
 /// How often a stream looks at its certificate, the agent's role and its faults.
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
-const SUPERSEDED: &str = "a newer stream has taken over for this owner";
+const SUPERSEDED: &str =
+    "a newer stream has taken over for this owner, or the agent needs its complete set again";
 
 type Replies = mpsc::Sender<Result<v1::OwnReply, Status>>;
 
@@ -160,6 +161,10 @@ impl Stream {
             has_set = true;
             self.check_access()?;
             let outcomes = self.apply(update).await?;
+            // The update may have evicted another of the owner's entries, which an answer would confirm.
+            if self.superseded.is_cancelled() {
+                return Err(Status::aborted(SUPERSEDED));
+            }
             let serving =
                 self.serving_changes(&mut last_sent).await.unwrap_or_else(|| last_sent.message(&last_sent));
             reply = Some(own_reply::Kind::Applied(v1::Applied { outcomes, serving: Some(serving) }));

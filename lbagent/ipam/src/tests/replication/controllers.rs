@@ -253,6 +253,79 @@ fn an_entry_whose_ports_clash_keeps_its_address_when_the_store_is_lost() {
     assert_safe_in_a_split_brain(2, &steps);
 }
 
+#[test]
+fn an_owner_learns_that_a_newer_grant_has_evicted_its_entry() {
+    let steps = [
+        put(0, 3, 80, None, false, false),
+        put(0, 3, 80, Some(11), false, false),
+        Step::Advance { owner: 0, agent: 0, messages: 4 },
+        put(1, 0, 80, Some(10), false, false),
+        Step::Advance { owner: 1, agent: 0, messages: 3 },
+        put(0, 3, 80, None, false, false),
+        Step::Restore { agent: 0 },
+    ];
+    assert_safe_with_delays(1, &steps);
+}
+
+#[test]
+fn a_dual_stack_entry_that_stops_sharing_leaves_both_addresses() {
+    let steps = [
+        put(0, 0, 81, None, true, true),
+        put(0, 1, 80, None, false, false),
+        put(0, 4, 82, None, true, false),
+        put(0, 0, 82, None, true, false),
+        put(0, 0, 82, None, true, false),
+        Step::Restore { agent: 1 },
+        Step::Remove { owner: 0, name: 1 },
+        put(0, 1, 80, None, false, false),
+        Step::Toggle { owner: 0, agent: 2 },
+        Step::Toggle { owner: 0, agent: 2 },
+        put(0, 4, 82, None, true, true),
+        put(0, 4, 81, None, false, true),
+    ];
+    assert_safe_in_a_split_brain(2, &steps);
+}
+
+#[test]
+fn an_entry_that_is_evicted_within_its_own_update_is_claimed_again() {
+    let steps = [
+        put(0, 0, 80, None, false, false),
+        put(1, 0, 80, None, true, false),
+        put(1, 2, 80, None, true, true),
+        put(0, 0, 80, None, false, false),
+        put(0, 1, 80, None, false, false),
+        Step::DeliverAll,
+        put(1, 4, 81, None, true, false),
+        Step::Toggle { owner: 1, agent: 2 },
+        Step::Toggle { owner: 1, agent: 0 },
+        Step::FailOver { to: 2 },
+        put(1, 2, 82, None, true, false),
+        Step::DeliverAll,
+        Step::Toggle { owner: 1, agent: 1 },
+        put(1, 2, 81, None, false, false),
+        put(1, 4, 80, None, false, false),
+        Step::Toggle { owner: 1, agent: 2 },
+        Step::Advance { owner: 1, agent: 2, messages: 4 },
+    ];
+    assert_safe_with_delays(3, &steps);
+}
+
+#[test]
+fn an_entry_that_is_made_anew_without_its_sharing_key_does_not_return_to_the_shared_address() {
+    let steps = [
+        put(1, 1, 80, None, true, false),
+        put(1, 3, 81, None, true, false),
+        put(1, 3, 80, None, true, false),
+        Step::Wipe { agent: 0 },
+        Step::Toggle { owner: 1, agent: 2 },
+        Step::Toggle { owner: 1, agent: 1 },
+        Step::Remove { owner: 1, name: 1 },
+        put(1, 1, 80, None, false, false),
+        Step::Restore { agent: 1 },
+    ];
+    assert_safe_in_a_split_brain(2, &steps);
+}
+
 proptest! {
     #![proptest_config(Config { failure_persistence: None, ..Config::default() })]
 

@@ -12,7 +12,7 @@ use pontoon_replication::{
 
 use super::agent::Agent;
 use crate::testing::{ADMIN, key, owner};
-use crate::{OwnerUpdate, RequestContext};
+use crate::{Allocator, OwnerUpdate, RequestContext};
 
 pub const OWNERS: [&str; 2] = ["a", "b"];
 
@@ -229,9 +229,18 @@ impl World {
         cluster.unanswered.entry(name).or_default().1 |= has_changed;
     }
 
+    /// Makes a change on an agent, which ends the streams of the owners that it evicts.
+    fn commit<T>(&mut self, agent: usize, change: impl FnOnce(&mut Allocator) -> T) -> T {
+        let (value, evicted) = self.agents[agent].commit(|it| (change(it), it.evicted_owners()));
+        for index in (0..OWNERS.len()).filter(|index| evicted.contains(&owner(OWNERS[*index]))) {
+            self.end_stream(index, agent);
+        }
+        value
+    }
+
     fn apply(&mut self, index: usize, agent: usize, update: v1::Update) -> Vec<pontoon_proto::Outcome> {
         let (update, context) = (OwnerUpdate::parse(owner(OWNERS[index]), update).unwrap(), self.context());
-        let outcomes = self.agents[agent].commit(|allocator| allocator.update(&update, context));
+        let outcomes = self.commit(agent, |allocator| allocator.update(&update, context));
         self.agents[agent].assert_no_port_is_served_twice();
         outcomes
     }
@@ -258,7 +267,10 @@ impl World {
             link.last_update = Some(message.clone());
             let outcomes = self.apply(index, agent, message);
             let answer = AgentEvent::Answered { update: id, outcomes };
-            self.clusters[index].links[agent].to_cluster.extend([serving, answer]);
+            let link = &mut self.clusters[index].links[agent];
+            if link.is_open {
+                link.to_cluster.extend([serving, answer]);
+            }
         } else {
             return false;
         }
@@ -326,12 +338,15 @@ impl World {
         }
     }
 
-    /// Ends an agent's streams, as its crash does. Nothing that was sent on them can arrive any more.
+    /// Ends a stream at the agent's side. Nothing that was sent on it can arrive any more.
+    fn end_stream(&mut self, index: usize, agent: usize) {
+        self.disconnect(index, agent);
+        self.clusters[index].links[agent].last_update = None;
+    }
+
+    /// Ends an agent's streams, as its crash does.
     pub fn stop_agent(&mut self, agent: usize) {
-        for index in 0..OWNERS.len() {
-            self.disconnect(index, agent);
-            self.clusters[index].links[agent].last_update = None;
-        }
+        (0..OWNERS.len()).for_each(|index| self.end_stream(index, agent));
     }
 
     /// One agent copies from another the sets of the owners that are not connected to it.
@@ -345,16 +360,19 @@ impl World {
                 away.push(owner(id));
             }
         }
-        self.agents[to].commit(|allocator| allocator.copy_from(&peer, |id| away.contains(id)));
+        self.commit(to, |allocator| allocator.copy_from(&peer, |id| away.contains(id)));
     }
 
     /// Delivers messages until there are none.
     pub fn deliver_all(&mut self) {
         let agents = self.agents.len();
-        for index in 0..OWNERS.len() {
-            let is_quiet = |_| (0..agents).filter(|agent| self.advance(index, *agent)).count() == 0;
-            assert!((0..1000).any(is_quiet), "the messages never end");
-        }
+        let mut deliver = |index| {
+            let is_quiet = |_: &usize| (0..agents).filter(|agent| self.advance(index, *agent)).count() == 0;
+            (0..1000).find(is_quiet).expect("the messages never end")
+        };
+        // One cluster's messages can end the other's stream.
+        let is_quiet = |_| (0..OWNERS.len()).map(&mut deliver).sum::<usize>() == 0;
+        assert!((0..100).any(is_quiet), "the clusters evict each other for ever");
     }
 
     /// Delivers everything, also the next retry of what was refused.
