@@ -1,6 +1,7 @@
 //! What a test can do to the simulated cluster, and learn from it.
 
 use std::{
+    collections::BTreeSet,
     net::{Ipv4Addr, TcpListener},
     sync::{Arc, atomic::Ordering},
     time::Duration,
@@ -19,15 +20,15 @@ use crate::{
     server::Server,
     shared::{Shared, lock},
     wire,
-    world::access::{Account, ROOT},
+    world::accounts::Account,
 };
 
-const ADMIN: &str = "root@pam!admin";
+pub(crate) const ADMIN: &str = "root@pam!admin";
 
 /// A running simulator. It stops when its last clone is dropped.
 #[derive(Clone)]
 pub struct Simulator {
-    shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
     url: String,
     _stop: Arc<DropGuard>,
 }
@@ -85,14 +86,8 @@ impl Simulator {
     /// Calls the API as root@pam, past every hook and fault and unlogged. A task is only begun: see [`Self::settle`].
     pub fn admin(&self, method: &str, path: &str, params: &[(&str, &str)]) -> Result<Value, Refusal> {
         let mut world = self.shared.world();
-        let request = Request {
-            method: method.to_uppercase(),
-            segments: wire::segments(path.trim_start_matches("/api2/json")),
-            params: params.iter().map(|(key, value)| ((*key).into(), (*value).into())).collect(),
-            upload: None,
-            caller: ROOT.into(),
-            via: world.options.hosts[0].clone(),
-        };
+        let params = params.iter().map(|(key, value)| ((*key).into(), (*value).into())).collect();
+        let request = Request::by_root(&world.options.hosts[0], method, path, params);
         api::dispatch(&mut world, request, &mut vec![])
     }
 }
@@ -107,18 +102,26 @@ impl Simulator {
     /// Replaces a token of the same ID, which rotates its secret. An ID with no `!` makes a user with a password.
     pub fn add_token(&self, id: &str, grants: &[Grant]) -> Token {
         let secret = uuid::Uuid::new_v4().to_string();
-        self.shared
-            .world()
-            .accounts
-            .insert(id.into(), Account { secret: secret.clone(), ..Account::default() });
+        let mut world = self.shared.world();
+        world.acl.retain(|[_, holder, _], _| holder != id);
+        world.accounts.insert(id.into(), Account { secret: secret.clone(), ..Account::default() });
+        drop(world);
         grants.iter().for_each(|grant| self.grant(id, grant.clone()));
         Token { id: id.into(), secret }
     }
 
     pub fn remove_token(&self, id: &str) {
-        let mut world = self.shared.world();
-        world.accounts.remove(id).expect("the token exists");
-        world.tickets.retain(|_, user| user != id);
+        self.shared.world().remove_account(id).expect("the token exists");
+    }
+
+    /// Gives a token the secret that it had in a recording.
+    pub fn set_secret(&self, id: &str, secret: &str) {
+        self.shared.world().accounts.get_mut(id).expect("the token exists").secret = secret.into();
+    }
+
+    /// What a user or a token may do on a path, by every grant, role and pool.
+    pub fn privileges(&self, id: &str, path: &str) -> BTreeSet<String> {
+        self.shared.world().privileges(id, path).into_keys().collect()
     }
 
     /// Adds to what the token has on exactly that path. [`Grant::no_access`] replaces it.
@@ -128,7 +131,9 @@ impl Simulator {
 
     /// Removes what was granted on exactly that path.
     pub fn revoke(&self, id: &str, path: &str) {
-        self.shared.world().accounts.get_mut(id).expect("the token exists").grants.remove(path);
+        let mut world = self.shared.world();
+        world.accounts.get_mut(id).expect("the token exists").grants.remove(path);
+        world.acl.retain(|[on, holder, _], _| on != path || holder != id);
     }
 }
 

@@ -24,6 +24,8 @@ pub struct Guest {
     pub other_interfaces: Vec<AgentInterface>,
     /// The bytes that it has received and sent.
     pub traffic: [u64; 2],
+    /// What a container was made from.
+    pub os_template: Option<String>,
     pub(crate) started_at: Duration,
 }
 
@@ -49,6 +51,7 @@ impl Guest {
             agent_addresses: vec![],
             other_interfaces: vec![],
             traffic: [0; 2],
+            os_template: None,
             started_at: Duration::ZERO,
         }
     }
@@ -207,8 +210,8 @@ pub(crate) fn family(key: &str) -> &str {
 }
 
 pub(crate) fn is_drive(key: &str) -> bool {
-    ["ide", "sata", "scsi", "virtio", "efidisk", "tpmstate", "unused"].contains(&family(key))
-        && family(key) != key
+    let numbered = ["ide", "sata", "scsi", "virtio", "efidisk", "tpmstate", "unused"];
+    key == "rootfs" || (numbered.contains(&family(key)) && family(key) != key)
 }
 
 pub(crate) fn is_cdrom(drive: &str) -> bool {

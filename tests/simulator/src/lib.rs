@@ -7,6 +7,7 @@
 //! Tests arrange and inspect the cluster through [`Simulator`]. Its methods panic when they name a guest, host or
 //! token that is not there, since that is a mistake in the test.
 
+mod administration;
 mod api;
 mod authority;
 mod control;
@@ -14,13 +15,14 @@ mod cpus;
 mod faults;
 mod guest;
 mod options;
-pub mod schema;
+mod schema;
 mod server;
 mod shared;
 mod volumes;
 mod wire;
 mod world;
 
+pub use administration::Configuration;
 pub use api::Refusal;
 pub use control::Simulator;
 pub use faults::{Call, Fault, Phase, Verbatim, Verdict};
@@ -28,4 +30,6 @@ pub use guest::{AgentInterface, Guest, GuestSpec};
 pub use options::{Host, HostState, Options, StorageSpec, Version};
 pub use volumes::Volume;
 pub use world::access::{Grant, Token, privileges};
+pub use world::accounts::Pool;
+pub use world::sdn::{Params, Sdn};
 pub use world::tasks::{Task, TaskFault};

@@ -17,6 +17,8 @@ pub struct Options {
     /// The cluster's name, or nothing for a standalone host.
     pub cluster: Option<String>,
     pub storages: Vec<StorageSpec>,
+    /// The VNets that it starts with, in the VXLAN zone `sdn`.
+    pub vnets: Vec<String>,
     /// Real seconds for each simulated one. A full clone takes 20 simulated seconds, statistics come every 10.
     pub time_scale: f64,
 }
@@ -33,6 +35,7 @@ impl Default for Options {
                 StorageSpec::new("local-lvm", "lvmthin", &["images", "rootdir"]),
                 StorageSpec { shared: true, ..StorageSpec::new("shared", "nfs", &["images", "iso"]) },
             ],
+            vnets: vec!["k8s".into()],
             time_scale: 0.01,
         }
     }
@@ -48,12 +51,14 @@ impl Options {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StorageSpec {
     pub name: String,
     /// `dir`, `nfs`, `lvm`, `lvmthin`, `zfspool` or `rbd`.
     pub kind: String,
     pub content: Vec<String>,
+    /// A `dir`'s folder.
+    pub path: Option<String>,
     pub shared: bool,
     /// Empty means all.
     pub hosts: Vec<String>,
@@ -68,6 +73,7 @@ impl StorageSpec {
             name: name.into(),
             kind: kind.into(),
             content,
+            path: None,
             shared: false,
             hosts: vec![],
             total_bytes: 100 << 40,
@@ -90,29 +96,36 @@ impl StorageSpec {
 #[derive(Clone, Debug)]
 pub struct Host {
     pub state: HostState,
+    pub address: String,
     pub cpus: u32,
     /// From 0 to 1.
     pub cpu_usage: f64,
     pub memory_bytes: u64,
     pub bridges: Vec<String>,
     pub bridge_mtu: Option<u32>,
-    /// SDN VNets, all in the VXLAN zone `sdn`.
+    /// The SDN VNets that are up on it.
     pub vnets: Vec<String>,
+    /// The version of pve-container.
+    pub container_tools: [u8; 3],
+    /// Whether it has fetched the list of container templates.
+    pub knows_appliances: bool,
     /// It takes over 5 s to answer over SSH, so another host that gets an upload for it closes the connection.
     pub slow: bool,
 }
 
 impl Default for Host {
     fn default() -> Self {
-        let (bridges, vnets) = (vec!["vmbr0".into()], vec!["k8s".into()]);
         Self {
             state: HostState::Online,
+            address: String::new(),
             cpus: 32,
             cpu_usage: 0.05,
             memory_bytes: 256 << 30,
-            bridges,
+            bridges: vec!["vmbr0".into()],
             bridge_mtu: None,
-            vnets,
+            vnets: vec![],
+            container_tools: [0; 3],
+            knows_appliances: false,
             slow: false,
         }
     }

@@ -18,17 +18,40 @@ static SCHEMA: LazyLock<Option<Value>> = LazyLock::new(|| {
     Some(serde_json::from_slice(&text).expect("pve-api-schema.json is JSON"))
 });
 
+/// Our copy of the schema lacks these calls, so their parameters are listed from Proxmox's source.
+const NOT_IN_SCHEMA: [(&str, &str, &[&str]); 8] = [
+    ("GET", "/cluster/firewall/options", &[]),
+    ("GET", "/cluster/config/nodes", &[]),
+    ("GET", "/cluster/firewall/rules", &[]),
+    (
+        "POST",
+        "/cluster/firewall/rules",
+        &["type", "action", "proto", "dport", "source", "dest", "enable", "comment"],
+    ),
+    ("DELETE", "/cluster/firewall/rules/{pos}", &["pos", "digest"]),
+    ("GET", "/nodes/{node}/firewall/options", &["node"]),
+    ("PUT", "/nodes/{node}/firewall/options", &["node", "enable", "nf_conntrack_max", "delete"]),
+    ("GET", "/nodes/{node}/firewall/rules", &["node"]),
+];
+
 pub(crate) fn load() {
     LazyLock::force(&SCHEMA);
 }
 
 /// The faults of a request, by parameter. `params` includes those of the path.
-pub fn check(method: &str, route: &str, params: &BTreeMap<String, String>) -> BTreeMap<String, String> {
+pub(crate) fn check(
+    method: &str,
+    route: &str,
+    params: &BTreeMap<String, String>,
+) -> BTreeMap<String, String> {
     let Some(schema) = &*SCHEMA else { return BTreeMap::new() };
     let endpoint = &schema["endpoints"][route][method];
-    // Our copy of the schema lacks this call, which takes no parameter.
-    if endpoint.is_null() && (method, route) != ("GET", "/cluster/config/nodes") {
-        return [("route".into(), format!("{method} {route} is not in the schema"))].into();
+    if endpoint.is_null() {
+        let Some((.., known)) = NOT_IN_SCHEMA.iter().find(|it| (it.0, it.1) == (method, route)) else {
+            return [("route".into(), format!("{method} {route} is not in the schema"))].into();
+        };
+        let unknown = params.keys().filter(|key| !known.contains(&key.as_str()));
+        return unknown.map(|key| (key.clone(), UNKNOWN.into())).collect();
     }
     let known = &endpoint["parameters"]["properties"];
     let given = params.iter().filter_map(|(key, value)| {
@@ -121,6 +144,8 @@ fn has_format(format: &str, value: &str) -> bool {
         "pve-storage-id" => "[a-zA-Z][a-zA-Z0-9_.-]*[a-zA-Z0-9]".into(),
         "pve-poolid" => "[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}".into(),
         "pve-tokenid-list" => r"([^\s:/,;]+@[A-Za-z][\w.-]+![A-Za-z][\w.-]+[,; ]*)*".into(),
+        "pve-sdn-zone-id" | "pve-sdn-vnet-id" => "[a-zA-Z][a-zA-Z0-9]{1,7}".into(),
+        "pve-roleid" => "[A-Za-z0-9._-]+".into(),
         "pve-bridge-id" => "[a-zA-Z0-9_.-]+".into(),
         "pve-tag-list" => "([a-zA-Z0-9_][a-zA-Z0-9_+.-]*([;, ]+[a-zA-Z0-9_][a-zA-Z0-9_+.-]*)*)?".into(),
         "pve-qm-smbios1" => format!("{SMBIOS}(,{SMBIOS})*"),
@@ -141,6 +166,9 @@ fn matches(pattern: &str, value: &str) -> bool {
             .replace("(?^:", "(?:")
             .replace("(?^i:", "(?i:")
             .replace("{,", "{0,")
+            // With all of Unicode, a pattern that repeats these is too large to compile.
+            .replace(r"\w", "[[:word:]]")
+            .replace(r"\d", "[[:digit:]]")
             .replace(r"\0", r"\x00");
         Regex::new(&format!("^(?:{ours})$"))
             .unwrap_or_else(|error| panic!("the schema's pattern {pattern}: {error}"))

@@ -174,5 +174,5 @@ fn authenticate(world: &World, head: &Parts) -> Option<String> {
         return world.tickets.get(ticket).filter(|_| guarded).cloned();
     }
     let (id, secret) = header_text(head, "authorization").strip_prefix("PVEAPIToken=")?.split_once('=')?;
-    (id.contains('!') && world.accounts.get(id)?.secret == secret).then(|| id.into())
+    (id.contains('!') && world.accounts.get(id)?.accepts(secret)).then(|| id.into())
 }

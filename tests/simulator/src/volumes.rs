@@ -103,7 +103,10 @@ impl World {
     ) -> Result<String, String> {
         let (host, vmid) = (&guest.host, guest.vmid);
         let spec = self.storage_on(host, storage)?.clone();
-        if !spec.holds("images") {
+        if guest.container && !spec.holds("rootdir") {
+            return Err(format!("storage '{storage}' does not support container directories"));
+        }
+        if !guest.container && !spec.holds("images") {
             return Err(format!("storage '{storage}' does not support vm images"));
         }
         if self.used_bytes(host, storage).saturating_add(size_bytes.unwrap_or(0)) > spec.total_bytes {

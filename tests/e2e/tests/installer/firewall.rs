@@ -2,13 +2,14 @@
 
 use serde_json::json;
 
-use crate::stand_ins::api::RULES;
 use crate::support::*;
+
+const RULES: &str = "/cluster/firewall/rules";
 
 #[test]
 fn filters_are_turned_off_and_what_else_is_in_the_way_is_named() {
     let pve = cluster(9, 2);
-    let set = |path: &str, value| drop(pve.state().firewall.insert(path.into(), value));
+    let set = |path: &str, value| pve.simulator.edit_firewall(|all| _ = all.insert(path.into(), value));
     let datacenter = "# ours\n[OPTIONS]\n\npolicy_out: ACCEPT\nEnable: 1\n\n[ALIASES]\nenable 192.0.2.9\n";
     pve.host("pve1").write(DATACENTER_FIREWALL, datacenter);
     set("/nodes/pve1/firewall/options", json!({"nf_conntrack_max": 300_000}));
@@ -21,12 +22,12 @@ fn filters_are_turned_off_and_what_else_is_in_the_way_is_named() {
     pve.setup(ONE);
     let ours = pve.state().firewall[RULES].clone();
     assert_eq!((&ours[0]["dport"], &ours[0]["source"]), (&json!("4789"), &json!("192.0.2.21,192.0.2.22")));
-    let options = "/nodes/pve1/lxc/100/firewall/options";
+    let options = "/lxc/100/firewall/options";
     assert_eq!(pve.state().firewall[options], json!({"macfilter": 0, "ipfilter": 0}));
     assert_eq!(pve.state().firewall["/nodes/pve1/firewall/options"], json!({"nf_conntrack_max": 1 << 20}));
 
     set(options, json!({"enable": 1, "macfilter": 0, "ipfilter": 1}));
-    set("/nodes/pve1/lxc/100/firewall/ipset", json!([{"name": "ipfilter-net2"}]));
+    set("/lxc/100/firewall/ipset", json!([{"name": "ipfilter-net2"}]));
     pve.admin("pct set 100 --net2 name=eth2,bridge=vmbr0,firewall=1");
     let said = pve.setup("");
     assert_has(
@@ -39,6 +40,6 @@ fn filters_are_turned_off_and_what_else_is_in_the_way_is_named() {
     let theirs = json!({"type": "in", "action": "DROP", "dport": "23"});
     set(RULES, json!([theirs, ours[0]]));
     pve.setup("--remove");
-    assert_eq!(pve.state().firewall.remove(RULES), Some(json!([theirs])));
+    pve.simulator.edit_firewall(|all| assert_eq!(all.remove(RULES), Some(json!([theirs]))));
     assert_same(&pve.snapshot().lasting(), &before);
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use pontoon_e2e::in_checkout;
 use serde_json::json;
 
-use crate::stand_ins::Pve;
+use crate::hosts::Pve;
 use crate::support::*;
 
 const DESCRIPTION: &str = r#"{"ip":"192.0.2.10","mask":24,"start":"192.0.2.100","end":"192.0.2.199"}"#;
@@ -38,7 +38,7 @@ fn boot(pve: &Pve) -> String {
 }
 
 fn serves(pve: &Pve) -> bool {
-    pve.state().guests[&1100].active_units.contains("lbagent")
+    pve.state().containers[&1100].active_units.contains("lbagent")
 }
 
 #[test]
@@ -49,7 +49,7 @@ fn it_installs_once_and_later_boots_need_nothing() {
         json!({"cidr": "192.0.2.10/24", "dynamicRange": {"startAt": "192.0.2.100", "endAt": "192.0.2.199"}});
     assert_eq!(pve.agent_config(1100)["loadbalancer"]["ipam"], ipam);
 
-    pve.state().no_internet = true;
+    pve.simulator.set_internet(false);
     pve.host("pve1").shell(&format!("rm -r {SNIPPETS}/*.deb {SNIPPETS}/SHA256SUMS /sys/module/*"));
     let files = pve.container(1100).files();
     pve.take_commands();
@@ -76,17 +76,17 @@ fn what_is_wrong_is_named_and_the_next_boot_goes_on() {
     ));
     pve.host("pve1").shell(&format!("echo >>\"$(ls {SNIPPETS}/*.deb)\""));
     assert_has(&boot(&pve), &["does not match its checksum"]);
-    assert!(pve.state().guests[&1100].packages.is_empty());
+    assert!(pve.state().containers[&1100].packages.is_empty());
 
     pve.host("pve1").shell(&format!("cp dist/*.deb {SNIPPETS}"));
-    pve.state().no_internet = true;
+    pve.simulator.set_internet(false);
     assert_has(&boot(&pve), &["could not be installed"]);
-    pve.state().no_internet = false;
-    pve.admin("pct set 1100 -unprivileged 1");
+    pve.simulator.set_internet(true);
+    pve.simulator.edit_guest(1100, |guest| guest.set("unprivileged", 1));
     assert_has(&boot(&pve), &["permission to use IPVS", "could not be started"]);
     assert!(!serves(&pve));
 
-    pve.admin("pct set 1100 -unprivileged 0");
+    pve.simulator.edit_guest(1100, |guest| guest.set("unprivileged", 0));
     for file in ["cluster", "1100"] {
         pve.host("pve1").write(&format!("/etc/pve/firewall/{file}.fw"), "[OPTIONS]\nenable: 1\n");
     }
@@ -97,17 +97,15 @@ fn what_is_wrong_is_named_and_the_next_boot_goes_on() {
 fn it_takes_over_from_the_predecessor_without_the_internet() {
     let pve = hooked();
     let container = pve.container(1100);
-    let old = crate::stand_ins::machine::files_under(&in_checkout("lbagent/fixtures/predecessor"));
+    let old = crate::hosts::machine::files_under(&in_checkout("lbagent/fixtures/predecessor"));
     let place = |name: &std::path::Path| match name.to_str().unwrap() {
         "/ca-key.pem" => "/var/lib/lbmanagerca/ca-key.pem".to_owned(),
         name => format!("/etc/lbmanager{name}"),
     };
     old.iter().for_each(|(name, (_, content))| container.write(&place(name), content));
     container.shell("cp /bin/false /usr/local/bin/lbctl; cp /bin/false /usr/local/bin/lbmanager");
-    pve.edit(|state| {
-        state.no_internet = true;
-        state.guests.get_mut(&1100).unwrap().packages.insert("nftables".into(), "1".into());
-    });
+    pve.simulator.set_internet(false);
+    pve.edit(|it| it.container(1100).packages.insert("nftables".into(), "1".into()));
     assert_has(&boot(&pve), &["the agent is serving"]);
     old.iter().for_each(|(name, (_, content))| assert_eq!(container.read(&place(name)).as_bytes(), content));
     assert_eq!(container.shell("command -v lbctl"), "/usr/bin/lbctl\n");

@@ -7,22 +7,20 @@ use pontoon_e2e::in_checkout;
 use pontoon_simulator::{Grant, Version};
 use serde_json::{Value, json};
 
-use crate::stand_ins::Pve;
-use crate::stand_ins::api::params;
-use crate::stand_ins::machine::REAL;
+use crate::hosts::Pve;
+use crate::hosts::machine::REAL;
 use crate::support::*;
 
 fn steps(said: &str) -> Vec<&str> {
     said.lines().skip(1).take_while(|line| line.starts_with("  ")).collect()
 }
 
-/// As Proxmox decides it: the deepest path with a grant replaces the others.
 fn privileges(pve: &Pve, client: &str, path: &str) -> BTreeSet<String> {
-    let state = pve.state();
-    let own = state.acl.iter().filter(|it| it[1] == format!("pontoon-k8s-{client}@pve"));
-    let deepest =
-        own.filter(|it| std::path::Path::new(path).starts_with(&it[0])).max_by_key(|it| it[0].len());
-    state.roles[&deepest.unwrap()[2]].clone()
+    pve.simulator.privileges(&format!("pontoon-k8s-{client}@pve!{client}"), path)
+}
+
+fn made_from(pve: &Pve, vmid: u32) -> String {
+    pve.simulator.guest(vmid).unwrap().os_template.unwrap()
 }
 
 #[track_caller]
@@ -42,12 +40,11 @@ fn a_bare_host_gets_what_the_dry_run_said_and_a_second_run_changes_nothing() {
     assert_eq!(steps(&plan.replace("<k8s-lb1>", "100")), steps(&said));
     assert_has(&said, &["k8s is ready", "MTU 1450", &format!("dist/pontoon-ccm-{VERSION}.tgz")]);
 
-    let state = pve.state().clone();
+    let state = pve.state();
     assert_eq!(state.sdn, state.running_sdn);
     let subnet = &state.sdn[&("subnets".into(), "k8s-198.51.100.0-24".into())];
     assert_eq!(*subnet, params([("type", "subnet"), ("vnet", "k8s"), ("gateway", "198.51.100.1")]));
     let expected = params([
-        ("made-from", "local:vztmpl/debian-13-standard_13.6-1_amd64.tar.zst"),
         ("unprivileged", "0"),
         ("features", "nesting=1"),
         ("onboot", "1"),
@@ -56,14 +53,15 @@ fn a_bare_host_gets_what_the_dry_run_said_and_a_second_run_changes_nothing() {
         ("net1", "name=eth1,bridge=k8s"),
         ("net2", "name=eth2,bridge=vmbr0"),
     ]);
-    expected.iter().for_each(|(key, value)| assert_eq!(state.guests[&100].config[key], *value));
-    assert!(state.guests[&100].enabled_units.contains("lbagent"));
+    expected.iter().for_each(|(key, value)| assert_eq!(option(&state.guests[&100], key), *value));
+    assert_eq!(made_from(&pve, 100), "local:vztmpl/debian-13-standard_13.6-1_amd64.tar.zst");
+    assert!(state.containers[&100].enabled_units.contains("lbagent"));
     let ipam =
         json!({"cidr": "192.0.2.10/24", "dynamicRange": {"startAt": "192.0.2.100", "endAt": "192.0.2.149"}});
     let network = json!({"externalInterface": "eth2", "internalInterface": "eth1", "gateway": "198.51.100.1/24",
                          "router": "192.0.2.1", "mtu": 1450, "ipam": ipam});
     assert_eq!(pve.agent_config(100), json!({"loadbalancer": network}));
-    assert_eq!(state.storages["pontoon-k8s"]["content"], "import,iso");
+    assert_eq!(state.storages["pontoon-k8s"].content, ["import", "iso"]);
 
     let host = pve.host("pve1");
     assert_has(
@@ -99,16 +97,17 @@ fn a_pair_shares_a_ca_a_peer_link_and_dhcp_and_shows_no_secret() {
     let said =
         pve.setup(&format!("{ONE} {PAIR} --hosts pve2,pve3 --dhcp --metrics --admin-sources 192.0.2.64/28"));
     let commands = pve.take_commands().join("\n");
-    let state = pve.state().clone();
+    let state = pve.state();
     for (vmid, host, dnsmasq, leases) in [
         (100, "pve2", "198.51.100.4", "198.51.100.192,198.51.100.223"),
         (101, "pve3", "198.51.100.5", "198.51.100.224,198.51.100.254"),
     ] {
-        let (guest, config) = (&state.guests[&vmid], pve.agent_config(vmid));
-        assert_eq!((guest.host.as_str(), guest.config["net3"].as_str()), (host, "name=eth3,bridge=k8sp"));
-        assert_eq!(guest.config["net4"], format!("name=eth4,bridge=k8s,ip={dnsmasq}/24"));
-        assert_has(&guest.config["made-from"], &["debian-12-standard_12.12-1"]);
-        assert!(["keepalived", "conntrackd", "dnsmasq"].iter().all(|it| guest.packages.contains_key(*it)));
+        let (guest, software, config) =
+            (&state.guests[&vmid], &state.containers[&vmid], pve.agent_config(vmid));
+        assert_eq!((guest.host.as_str(), option(guest, "net3").as_str()), (host, "name=eth3,bridge=k8sp"));
+        assert_eq!(option(guest, "net4"), format!("name=eth4,bridge=k8s,ip={dnsmasq}/24"));
+        assert_has(&made_from(&pve, vmid), &["debian-12-standard_12.12-1"]);
+        assert!(["keepalived", "conntrackd", "dnsmasq"].iter().all(|it| software.packages.contains_key(*it)));
         assert_eq!(config["group"]["name"], guest.config["hostname"]);
         assert_eq!(config["group"]["peerInterface"], "eth3");
         assert_eq!(config["metrics"]["listen"], format!("192.0.2.{}:9100", vmid - 89));
@@ -118,7 +117,7 @@ fn a_pair_shares_a_ca_a_peer_link_and_dhcp_and_shows_no_secret() {
             &served,
             &[leases, "router,198.51.100.1\n", "mtu,1450", "dns-server,198.51.100.4,198.51.100.5"],
         );
-        assert!(!served.contains("authoritative") && guest.active_units.contains("dnsmasq"));
+        assert!(!served.contains("authoritative") && software.active_units.contains("dnsmasq"));
         assert_eq!((guest.config["memory"].as_str(), state.hosts[host].liberal), ("1024", true));
         assert_has(&pve.host(host).read("/etc/sysctl.d/31-pontoon-k8s.conf"), &["tcp_be_liberal = 1"]);
         assert!(pve.host(host).has("/sys/module/ip_vs") && !pve.host("pve1").has("/sys/module/ip_vs"));
@@ -205,14 +204,14 @@ fn check_what_kubernetes_gets(pve: &Pve) {
 fn flat_with_a_peer_bridge_leaves_sdn_alone_even_with_pending_changes() {
     let pve = cluster(8, 2);
     pve.admin("pvesh create /cluster/sdn/zones --zone theirs --type simple");
-    let sdn = pve.state().sdn.clone();
+    let sdn = pve.state().cluster.sdn;
     for host in ["pve1", "pve2"] {
         pve.host(host).shell("ip link add vmbr9 up type bridge");
     }
     let said = pve.setup(&format!("{FLAT_PAIR} --peer-bridge vmbr9"));
     assert_has(&said, &["bridge vmbr0, 192.0.2.0/24, MTU 1500"]);
-    let state = pve.state().clone();
-    assert_eq!((state.sdn, state.running_sdn), (sdn, [].into()));
+    let state = pve.state();
+    assert_eq!((&state.sdn, &state.running_sdn), (&sdn, &[].into()));
     assert!(!state.guests[&101].config.contains_key("net1"));
     assert_eq!(pve.agent_config(101)["loadbalancer"]["mode"], "flat");
     assert_eq!(pve.agent_config(101)["group"]["members"][1]["fixed"], "192.0.2.14/24");
@@ -220,7 +219,7 @@ fn flat_with_a_peer_bridge_leaves_sdn_alone_even_with_pending_changes() {
     assert!(!privileges(&pve, "ccm", "/vms/200").contains("VM.Monitor"));
 
     // After an upgrade of Proxmox, the roles get what only the new version has.
-    pve.state().major = 9;
+    pve.simulator.edit_options(|options| options.version = Version::V9);
     pve.setup("");
     assert!(privileges(&pve, "ccm", "/vms/200").contains("VM.GuestAgent.Audit"));
 }
@@ -234,19 +233,17 @@ fn a_later_run_upgrades_renews_and_replaces_and_keeps_what_was_edited() {
     let config = pve.container(101).read("/etc/lbmanager/lbmanager.yaml");
     pve.container(101).write("/etc/lbmanager/lbmanager.yaml", config + entries);
     pve.admin("pct destroy 100 --force 1");
-    pve.edit(|state| {
-        state.guests.insert(100, node_on("k8s"));
-        state.guests.get_mut(&101).unwrap().host = "pve3".into();
-    });
+    let node = pve.simulator.add_guest(node_on(100, "k8s"));
+    pve.simulator.move_guest(101, "pve3");
     // Beside an older package, as in a dist/ that was built twice.
     pve.copy_dist("pve1", &dist("99.0.0"));
     pve.host("pve1").write("/root/dist/pontoon-agent_0.0.9_amd64.deb", "old");
     pve.setup("");
-    assert_eq!(pve.state().guests[&100], node_on("k8s"));
+    assert_eq!(pve.state().guests[&100], node);
     assert_eq!(pve.agent_config(102)["group"]["name"], "k8s-lb1");
     assert_eq!(pve.agent_config(102)["entries"][0]["name"], "apiserver");
     assert_eq!(pve.container(102).read("/etc/lbmanager/ca.pem"), ca);
-    assert_eq!(pve.state().guests[&101].packages["pontoon-agent"], "99.0.0");
+    assert_eq!(pve.state().containers[&101].packages["pontoon-agent"], "99.0.0");
     assert!(pve.host("pve3").has("/etc/modules-load.d/pontoon-k8s.conf"));
     assert_eq!(pve.output("helm-values.yaml"), values);
 
@@ -267,12 +264,14 @@ fn a_later_run_upgrades_renews_and_replaces_and_keeps_what_was_edited() {
 #[test]
 fn a_host_whose_tools_refuse_debian_13_gets_debian_12() {
     let pve = cluster(9, 2);
-    pve.state().hosts.values_mut().for_each(|host| host.container_tools = [6, 0, 9]);
+    for host in ["pve1", "pve2"] {
+        pve.simulator.edit_host(host, |host| host.container_tools = [6, 0, 9]);
+    }
     let newer = "local:vztmpl/debian-13-standard_13.6-1_amd64.tar.zst";
-    pve.state().hosts.get_mut("pve1").unwrap().templates.insert(newer.into());
+    pve.simulator.add_volume("pve1", newer, 1 << 20);
     pve.refuses(&format!("{ONE} --os-template {newer}"), &["upgrade its pve-container to 6.0.10"]);
     pve.setup(ONE);
-    assert_has(&pve.state().guests[&100].config["made-from"], &["debian-12-standard_12.12-1"]);
+    assert_has(&made_from(&pve, 100), &["debian-12-standard_12.12-1"]);
 }
 
 #[test]
@@ -282,7 +281,7 @@ fn a_custom_certificate_needs_its_names_and_it_runs_from_a_checkout() {
     host.write("/etc/pve/nodes/pve1/pveproxy-ssl.pem", "from ACME");
     pve.refuses(ONE, &["pve1 has a custom or ACME certificate", "--proxmox-url"]);
 
-    let scripts = crate::stand_ins::machine::files_under(&in_checkout("scripts"));
+    let scripts = crate::hosts::machine::files_under(&in_checkout("scripts"));
     scripts
         .iter()
         .for_each(|(path, (_, content))| host.write(&format!("/root/scripts{}", path.display()), content));

@@ -1,10 +1,69 @@
-//! The installer is killed after every command that changes anything, and is run again each time.
+//! The installer is killed before and after each of its calls, and is run again.
+//!
+//! A killed run leaves nothing but the state of the cluster and its files. Of several points in a row that have the
+//! same state, such as those around calls that only read, one kill therefore stands for all.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
-use crate::stand_ins::{Pve, Reply};
+use pontoon_lab::locked;
+use pontoon_simulator::{GuestSpec, Phase, Verdict};
+
+use crate::hosts::{Pve, Reply, Snapshot};
 use crate::support::*;
+
+const REMOVE: &str = "--remove";
+
+/// Decides at a point, which is a call and its phase, whether to kill.
+type Choice = Box<dyn FnMut(&str) -> bool + Send>;
+
+struct Killer {
+    choose: Choice,
+    /// The state at the last point that was offered.
+    seen: Option<Snapshot>,
+    killed_at: Option<String>,
+}
+
+impl Killer {
+    /// Whether the installer is dead by the end of this point.
+    fn reach(&mut self, pve: &Pve, call: &str, phase: Phase) -> bool {
+        if self.killed_at.is_none() {
+            let (now, point) = (Some(pve.snapshot()), format!("{phase:?} {call}"));
+            if std::mem::replace(&mut self.seen, now) != self.seen && (self.choose)(&point) {
+                pve.kill_program();
+                self.killed_at = Some(point);
+            }
+        }
+        self.killed_at.is_some()
+    }
+}
+
+/// Offers `choose` each point with a new state: around commands on hosts and in containers, and calls over HTTPS.
+fn arm(pve: &Pve, choose: impl FnMut(&str) -> bool + Send + 'static) -> Arc<Mutex<Killer>> {
+    let killer = Arc::new(Mutex::new(Killer { choose: Box::new(choose), seen: None, killed_at: None }));
+    let (of_commands, of_calls) = (killer.clone(), killer.clone());
+    pve.intercept(move |pve, command, carry_out| {
+        let is_dead = |phase| locked(&of_commands).reach(pve, command, phase);
+        let reply = (!is_dead(Phase::Before)).then(carry_out).filter(|_| !is_dead(Phase::After));
+        reply.unwrap_or(Reply { status: Reply::KILLED, ..Reply::default() })
+    });
+    pve.watch_calls(move |pve, call, phase| {
+        let path = call.path.split("UPID").next().unwrap();
+        match locked(&of_calls).reach(pve, &format!("{} {path}", call.method), phase) {
+            true => Verdict::Disconnect,
+            false => Verdict::Continue,
+        }
+    });
+    killer
+}
+
+/// Gives the point at which it was killed. Otherwise it must have succeeded.
+fn run(pve: &Pve, killer: &Mutex<Killer>, args: &str, after: &str) -> Option<String> {
+    let reply = pve.try_setup(args);
+    let point = locked(killer).killed_at.take();
+    assert!(point.is_some() || reply.status == 0, "after a kill {after}:\n{}{}", reply.stdout, reply.stderr);
+    point
+}
 
 fn prepared() -> Arc<Pve> {
     let pve = cluster(9, 2);
@@ -13,91 +72,91 @@ fn prepared() -> Arc<Pve> {
     pve
 }
 
-/// Runs it through, and finds the commands that change something by comparing all state and files. One that only
-/// passes on another, as ssh does, counts if it has changed more than that other.
-fn changing_commands(pve: &Pve, args: &str) -> BTreeSet<String> {
-    let found = Arc::new(Mutex::new((BTreeSet::new(), pve.snapshot())));
-    let shared = found.clone();
-    pve.intercept(move |pve, command, carry_out| {
-        if command.contains(": pvesh get ") {
-            return carry_out();
-        }
-        shared.lock().unwrap().1 = pve.snapshot();
-        let reply = carry_out();
-        let (after, mut shared) = (pve.snapshot(), shared.lock().unwrap());
-        if std::mem::replace(&mut shared.1, after.clone()) != after {
-            shared.0.insert(command.to_owned());
-        }
-        reply
-    });
-    pve.setup(args);
-    found.lock().unwrap().0.clone()
+fn everything(pve: &Pve) -> String {
+    format!("{ONE} {PAIR} --dhcp {}", pve.offer_image())
 }
 
-/// Each run is killed after the first of `commands` that no earlier run was killed after. Gives how often.
-fn interrupt_after_each(pve: &Pve, args: &str, commands: BTreeSet<String>) -> usize {
-    let count = commands.len();
-    let left = Arc::new(Mutex::new((commands, false)));
-    let shared = left.clone();
-    pve.intercept(move |pve, command, carry_out| {
-        let killed = Reply { status: Reply::KILLED, ..Reply::default() };
-        if shared.lock().unwrap().1 {
-            return killed;
-        }
-        let reply = carry_out();
-        let (commands, is_dead) = &mut *shared.lock().unwrap();
-        if !*is_dead && commands.remove(command) {
-            *is_dead = true;
-            pve.kill_program();
-        }
-        if *is_dead { killed } else { reply }
+/// The state, and the files with their modes.
+fn outline(pve: &Pve) -> BTreeSet<(usize, String)> {
+    let Snapshot { state, files } = pve.snapshot();
+    let files = files.iter().flat_map(|(place, files)| {
+        files.iter().map(move |(path, (mode, _))| (0, format!("{place}: {} {mode:o}", path.display())))
     });
-    for kills in 0..=count {
-        let reply = pve.try_setup(args);
-        if !std::mem::take(&mut left.lock().unwrap().1) {
-            reply.succeeded();
-            return kills;
-        }
+    without_chance(&state).lines().map(String::from).enumerate().chain(files).collect()
+}
+
+#[track_caller]
+fn assert_installed(pve: &Pve, expected: &BTreeSet<(usize, String)>, after: &str) {
+    let differing = &outline(pve) ^ expected;
+    assert!(differing.is_empty(), "after a kill {after}: {:#?}", Vec::from_iter(differing.iter().take(20)));
+    pve.assert_credentials_work(&[100, 101]);
+}
+
+fn undisturbed() -> BTreeSet<(usize, String)> {
+    let pve = prepared();
+    pve.setup(&everything(&pve));
+    outline(&pve)
+}
+
+/// Each run goes on from the last one's kill, and is killed at the next point. Gives the points.
+fn kill_in_turn(pve: &Pve, args: &str) -> Vec<String> {
+    let mut used = BTreeSet::new();
+    let killer = arm(pve, move |point| used.insert(point.to_owned()));
+    let mut points = vec![String::new()];
+    while let Some(point) = run(pve, &killer, args, points.last().unwrap()) {
+        points.push(point);
     }
-    unreachable!("each kill uses up a command")
+    points
 }
 
 #[test]
-fn an_installation_and_its_removal_resume_from_every_point() {
-    let args = format!("{ONE} {PAIR} --dhcp");
-    let (whole, pve) = (prepared(), prepared());
+fn an_installation_and_its_removal_go_on_from_every_point() {
+    let pve = prepared();
     let bare = pve.snapshot().lasting();
 
-    let commands = changing_commands(&whole, &args);
+    let points = kill_in_turn(&pve, &everything(&pve)).join("\n");
+    let some =
+        ["Before pve1: pvesh create /cluster/sdn/zones", "After pve2: pct create", "After 101: lbagent init"];
+    assert_has(&points, &some);
     assert_has(
-        &format!("{commands:?}"),
-        &["pve2: pct create", "101: lbagent init", "token add", "pvesh set /cluster/sdn"],
+        &points,
+        &["After pve1: pvesh create /access/users/pontoon-k8s-ccm@pve/token", "After POST /nodes/pve1/qemu"],
     );
-    let kills = interrupt_after_each(&pve, &args, commands.clone());
-    // A script that is cut short is not always run again, since it may have done all that matters.
-    assert!(kills >= commands.iter().filter(|it| !it.contains("sh -ec")).count(), "{kills} of {commands:#?}");
-    let [expected, actual] = [&whole, &pve].map(|pve| {
-        let record: serde_json::Value = serde_json::from_str(&pve.host("pve1").read(RECORD)).unwrap();
-        let mut snapshot = pve.snapshot();
-        snapshot.state.tokens.values_mut().for_each(String::clear);
-        let files = snapshot
-            .files
-            .iter()
-            .flat_map(|(place, files)| files.iter().map(move |it| (place, it.0, it.1.0)));
-        format!("{:#?}\n{:#?}", snapshot.state, files.collect::<Vec<_>>())
-            .replace(record["id"].as_str().unwrap(), "ID")
-    });
-    let lines = |text: &str| text.lines().map(str::to_owned).collect::<BTreeSet<_>>();
-    assert!(actual == expected, "they differ in {:#?}", &lines(&actual) ^ &lines(&expected));
-    pve.assert_credentials_work(&[100, 101]);
+    assert_installed(&pve, &undisturbed(), "at every point");
 
-    let commands = changing_commands(&whole, "--remove");
-    assert_has(
-        &format!("{commands:?}"),
-        &["pve2: pct destroy", "user delete", "delete /cluster/sdn/zones/k8s"],
-    );
-    assert!(interrupt_after_each(&pve, "--remove", commands) > 15);
+    let points = kill_in_turn(&pve, REMOVE).join("\n");
+    assert_has(&points, &["After pve2: pct destroy", "After pve1: pvesh delete /cluster/sdn/zones/k8s"]);
     assert_same(&pve.snapshot().lasting(), &bare);
+}
+
+/// Kills one run at its point of this number, and lets the next one finish.
+fn kill_once(pve: &Pve, args: &str, number: usize) -> Option<String> {
+    let mut numbers = 0..;
+    let killer = arm(pve, move |_| numbers.next() == Some(number));
+    let point = run(pve, &killer, args, "")?;
+    pve.intercept(|_, _, carry_out| carry_out());
+    pve.watch_calls(|_, _, _| Verdict::Continue);
+    run(pve, &killer, args, &point);
+    Some(point)
+}
+
+#[test]
+#[ignore = "takes minutes: `scripts/test --slow` runs it"]
+fn after_a_single_kill_at_any_point_the_next_run_finishes() {
+    let expected = undisturbed();
+    for number in 0.. {
+        let pve = prepared();
+        let bare = pve.snapshot().lasting();
+        let Some(point) = kill_once(&pve, &everything(&pve), number) else {
+            return assert!(number > 80, "there were only {number} points");
+        };
+        assert_installed(&pve, &expected, &point);
+        // A removal has fewer points, so each of them has its turn.
+        if let Some(point) = kill_once(&pve, REMOVE, number) {
+            println!("removal: {point}");
+        }
+        assert_same(&pve.snapshot().lasting(), &bare);
+    }
 }
 
 #[test]
@@ -108,16 +167,13 @@ fn a_container_that_is_half_made_is_not_made_twice_and_a_half_installation_can_b
         if !command.contains("pct create") {
             return carry_out();
         }
-        let stub = vm("pve1", crate::stand_ins::api::params([("lock", "create")]));
-        pve.edit(|state| {
-            drop(state.guests.insert(100, crate::stand_ins::api::Guest { is_vm: false, ..stub }))
-        });
+        pve.simulator.add_guest(GuestSpec::container(100, "").unset("hostname").set("lock", "create"));
         pve.kill_program();
         Reply::failure("killed")
     });
     assert_eq!(pve.try_setup(ONE).status, Reply::KILLED);
     pve.refuses("", &["container 100 is half made", "pct unlock 100"]);
-    pve.admin("pct destroy 100");
-    pve.setup("--remove");
+    pve.admin("sh -c 'pct unlock 100 && pct destroy 100'");
+    pve.setup(REMOVE);
     assert_same(&pve.snapshot().lasting(), &bare);
 }

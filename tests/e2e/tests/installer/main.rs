@@ -1,15 +1,15 @@
-//! `setup-proxmox` and `installLB.sh`, as they are released, against stand-ins for Proxmox's commands.
+//! `setup-proxmox` and `installLB.sh`, as they are released, on hosts of the simulated Proxmox.
 
 #![expect(clippy::unwrap_used, reason = "a failure in a helper fails its test")]
 
 mod firewall;
 mod hookscript;
+mod hosts;
 mod install;
 mod interruption;
 mod manual;
 mod real_agents;
 mod refusals;
 mod removal;
-mod stand_ins;
 mod support;
 mod upgrade;

@@ -41,7 +41,8 @@ fn every_command_for_the_host_works() {
             assert!(!said.contains("error:") && !said.contains("warning:"), "{command}: {said}");
             run += 1;
         }
-        let serving = pve.state().guests.values().filter(|it| it.active_units.contains("lbagent")).count();
+        let serving =
+            pve.state().containers.values().filter(|it| it.active_units.contains("lbagent")).count();
         assert!(serving > 0, "{sections:?}");
     }
     assert_eq!(run, page.matches("\npve1# ").count());

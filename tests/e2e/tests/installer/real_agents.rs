@@ -7,8 +7,8 @@ use pontoon_e2e::wait_for;
 use pontoon_lab::{Lab, Options, binary, plan};
 use tokio::runtime::Handle;
 
-use crate::stand_ins::machine::{self, REAL};
-use crate::stand_ins::{Pve, Reply};
+use crate::hosts::machine::{self, REAL};
+use crate::hosts::{Pve, Reply};
 use crate::support::*;
 
 const FOLDERS: &str = "/etc/lbmanager /var/lib/lbmanager /var/lib/lbmanagerca";

@@ -1,7 +1,8 @@
 //! What stops a run before it has changed anything.
 
-use crate::stand_ins::api::params;
-use crate::stand_ins::machine::Machine;
+use pontoon_simulator::{GuestSpec, HostState};
+
+use crate::hosts::machine::Machine;
 use crate::support::*;
 
 #[test]
@@ -37,9 +38,7 @@ fn options_that_do_not_fit_together() {
 #[test]
 fn addresses_that_are_in_use() {
     let pve = cluster(9, 2);
-    let config =
-        params([("net0", "virtio=BC:24:11:00:00:01,bridge=vmbr0"), ("ipconfig0", "ip=192.0.2.130/24")]);
-    pve.edit(|state| drop(state.guests.insert(300, vm("pve2", config))));
+    pve.simulator.add_guest(GuestSpec::vm(300, "mail").on("pve2").set("ipconfig0", "ip=192.0.2.130/24"));
     let printer = Machine::new("printer", &[]);
     let bridge_port = format!(
         "port master vmbr0 up type veth peer eth0 address 02:00:00:00:00:07 netns {}",
@@ -73,7 +72,8 @@ fn pending_changes_of_others_are_never_applied() {
     let applied = pve.state().sdn.clone();
     pve.admin("pvesh create /cluster/sdn/vnets/office/subnets --type subnet --subnet 198.18.0.0/24");
     pve.admin("pvesh create /cluster/sdn/controllers --controller bgp1 --type bgp");
-    pve.state().sdn.insert(("fabrics".into(), "mesh".into()), params([("protocol", "ospf")]));
+    pve.simulator
+        .edit_sdn(|sdn| _ = sdn.insert(("fabrics".into(), "mesh".into()), params([("protocol", "ospf")])));
     pve.host("pve2").write("/etc/network/interfaces.new", "auto vmbr1\n");
     pve.host("pve1").write("/etc/network/interfaces", "auto lo\n");
     let words = [
@@ -85,25 +85,25 @@ fn pending_changes_of_others_are_never_applied() {
     pve.refuses(&format!("{ONE} --subnet 198.18.0.0/16"), &["overlaps 198.18.0.0/24 of VNet office"]);
 
     // One that appears while the installer is at work.
-    pve.state().sdn = applied.clone();
+    pve.simulator.edit_sdn(|sdn| sdn.clone_from(&applied));
     pve.host("pve2").shell("rm /etc/network/interfaces.new");
     pve.host("pve1").write("/etc/network/interfaces", "source /etc/network/interfaces.d/*\n");
     let office = || ("vnets".to_owned(), "office".to_owned());
     pve.intercept(move |pve, command, carry_out| {
         if command.contains("create /cluster/sdn/vnets/k8s/subnets") {
-            pve.state().sdn.remove(&office());
+            pve.simulator.edit_sdn(|sdn| _ = sdn.remove(&office()));
         }
         carry_out()
     });
     assert_has(&pve.try_setup(ONE).stderr, &["(vnet office)", "run the same command again"]);
     assert_eq!(pve.state().running_sdn, applied);
 
-    pve.state().sdn.insert(office(), applied[&office()].clone());
+    pve.simulator.edit_sdn(|sdn| _ = sdn.insert(office(), applied[&office()].clone()));
     pve.setup("");
     assert_eq!(pve.state().running_sdn[&("vnets".into(), "k8s".into())]["tag"], "100002");
 
     // With nothing to apply they are no obstacle, but a removal applies too.
-    pve.state().sdn.remove(&office());
+    pve.simulator.edit_sdn(|sdn| _ = sdn.remove(&office()));
     pve.changes_nothing("");
     pve.refuses("--remove", &["(vnet office)"]);
 }
@@ -112,13 +112,13 @@ fn pending_changes_of_others_are_never_applied() {
 fn a_cluster_or_files_that_are_not_fit() {
     let pve = cluster(9, 2);
     let host = pve.host("pve1");
-    pve.state().no_quorum = true;
+    pve.simulator.set_quorum(false);
     pve.refuses(ONE, &["no quorum"]);
-    pve.state().no_quorum = false;
+    pve.simulator.set_quorum(true);
     let alone = cluster(9, 1);
     alone.host("pve1").write("/etc/pve/corosync.conf", "nodelist {}");
     alone.refuses(ONE, &["runs without corosync"]);
-    pve.state().hosts.get_mut("pve2").unwrap().offline = true;
+    pve.simulator.set_host_state("pve2", HostState::Offline);
     pve.refuses(&format!("{ONE} {PAIR}"), &["two hosts that are online"]);
 
     pve.admin("pvesh create /cluster/sdn/zones --zone routed --type simple");
@@ -139,12 +139,12 @@ fn a_cluster_or_files_that_are_not_fit() {
 #[test]
 fn without_the_internet_it_says_so_and_goes_on_later() {
     let pve = cluster(9, 1);
-    pve.state().no_internet = true;
+    pve.simulator.set_internet(false);
     assert_has(&pve.try_setup(ONE).stderr, &["could not download debian-13-standard", "--os-template"]);
-    pve.state().hosts.get_mut("pve1").unwrap().templates.insert("local:vztmpl/mine.tar.zst".into());
+    pve.simulator.add_volume("pve1", "local:vztmpl/mine.tar.zst", 1 << 20);
     let failed = pve.try_setup("--os-template local:vztmpl/mine.tar.zst");
     assert_has(&failed.stderr, &["Unable to fetch", "must reach Debian's mirrors"]);
-    pve.state().no_internet = false;
+    pve.simulator.set_internet(true);
     pve.setup("");
     pve.assert_credentials_work(&[100]);
 }

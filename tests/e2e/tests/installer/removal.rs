@@ -1,6 +1,7 @@
 //! `--remove` takes away what was made, and nothing else.
 
-use crate::stand_ins::api::{Guest, params};
+use pontoon_simulator::GuestSpec;
+
 use crate::support::*;
 
 #[test]
@@ -44,8 +45,8 @@ fn what_another_installation_has_come_to_use_is_kept() {
 fn a_storage_with_a_guests_drive_is_kept() {
     let pve = cluster(9, 1);
     pve.setup(ONE);
-    let guest = vm("pve1", params([("ide2", "pontoon-k8s:iso/rescue.iso,media=cdrom")]));
-    pve.edit(|state| drop(state.guests.insert(200, guest)));
+    pve.simulator.add_volume("pve1", "pontoon-k8s:iso/rescue.iso", 1 << 20);
+    pve.simulator.add_guest(GuestSpec::vm(200, "mail").set("ide2", "pontoon-k8s:iso/rescue.iso,media=cdrom"));
     assert_has(&pve.setup("--remove"), &["keep the storage pontoon-k8s, which is used by the guests 200"]);
     assert!(pve.state().storages.contains_key("pontoon-k8s"));
 }
@@ -59,7 +60,7 @@ fn a_zone_a_vnet_a_storage_and_a_template_that_were_reused_stay() {
     pve.admin("pvesh set /cluster/sdn");
     pve.admin("pveam download local debian-12-standard_12.7-1_amd64.tar.zst");
     pve.admin("pvesm add dir isos --path /srv/isos --content iso,import");
-    pve.state().hosts.get_mut("pve1").unwrap().conntrack_max = 1 << 22;
+    pve.edit(|it| it.host("pve1").conntrack_max = 1 << 22);
     let before = pve.snapshot().lasting();
     pve.refuses(&format!("{ONE} --zone vlans"), &["give --tag"]);
 
@@ -77,20 +78,19 @@ fn what_is_in_use_or_has_become_somebody_elses_is_spared() {
     pve.setup(ONE);
     pve.admin("pct exec 100 -- lbctl create web --port 80 --target 198.51.100.11");
     pve.refuses("--remove", &["still serves k8s/web", "--force"]);
-    pve.edit(|state| drop(state.guests.insert(200, node_on("k8s"))));
+    let node = pve.simulator.add_guest(node_on(200, "k8s"));
     pve.refuses("--remove", &["gateway of the guests 200"]);
     pve.admin("pct set 100 --description mine");
     pve.refuses("--remove --force", &["container 100 is named k8s-lb1 but lacks our mark"]);
 
     pve.admin("pct destroy 100 --force 1");
-    let theirs = Guest { host: "pve1".into(), config: params([("hostname", "mail")]), ..Guest::default() };
-    pve.edit(|state| drop(state.guests.insert(100, theirs.clone())));
+    let theirs = pve.simulator.add_guest(GuestSpec::container(100, "mail"));
     pve.admin("pveum acl modify /vms --users root@pam --roles Pontoon-k8s-Audit");
     pve.host("pve1").write("/var/lib/pontoon/k8s/import/debian.qcow2", "image");
     pve.host("pve1").write("/root/pontoon/k8s/ssh_config", "edited");
     assert_has(&pve.setup("--remove --force"), &["keep SDN vnet k8s, which is used by guest 200"]);
-    let state = pve.state().clone();
-    assert_eq!(state.guests, [(100, theirs), (200, node_on("k8s"))].into());
+    let state = pve.state();
+    assert_eq!(state.guests, [(100, theirs), (200, node)].into());
     assert_eq!((state.running_sdn.len(), state.tokens.len()), (3, 0));
     assert_eq!(Vec::from_iter(state.roles.keys()), ["Pontoon-k8s-Audit"]);
     assert_eq!(pve.host("pve1").shell("find pontoon /var/lib/pontoon -type f").lines().count(), 2);
@@ -117,7 +117,7 @@ fn a_name_that_another_took_first_is_not_claimed() {
     let made = zone.clone();
     pve.intercept(move |pve, command, carry_out| {
         if command.contains("create /cluster/sdn/zones") {
-            pve.state().sdn.extend(made.clone());
+            pve.simulator.edit_sdn(|sdn| sdn.extend(made.clone()));
         }
         carry_out()
     });
@@ -133,5 +133,5 @@ fn a_record_of_version_1_is_understood() {
     pve.admin("pveum user add pontoon-k8s-ccm@pve --comment 'pontoon-setup k8s 0123456789abcdef'");
     pve.host("pve1").write(RECORD, include_str!("record-v1.json"));
     pve.setup("--remove");
-    assert!(pve.state().roles.is_empty() && pve.state().users.len() == 1);
+    assert!(pve.state().roles.is_empty() && pve.state().users.is_empty());
 }

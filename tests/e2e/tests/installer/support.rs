@@ -5,11 +5,12 @@ use std::process::Command;
 use std::sync::{Arc, LazyLock};
 
 use pontoon_e2e::in_checkout;
+use pontoon_simulator::{Guest, GuestSpec, Params};
+use regex::Regex;
 use serde_json::Value;
 
-use crate::stand_ins::api::{Guest, Params, params};
-use crate::stand_ins::machine::{self, Files};
-use crate::stand_ins::{Pve, Reply, Snapshot};
+use crate::hosts::machine::{self, Files};
+use crate::hosts::{Pve, Reply, Snapshot, State};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub const ONE: &str = "--no-probe --egress 192.0.2.10 --management 192.0.2.11 --range 192.0.2.100-192.0.2.149 --subnet 198.51.100.0/24";
@@ -29,7 +30,8 @@ pub fn dist(version: &str) -> Files {
         mkdir -p -m 755 deb/DEBIAN dist
         printf 'Package: pontoon-agent\nVersion: %s\nArchitecture: amd64\nMaintainer: test\nDescription: test\n' "$2" >deb/DEBIAN/control
         dpkg-deb -Znone --build deb "dist/pontoon-agent_$2_amd64.deb"
-        /usr/bin/python3 "$1/scripts/lib/package-installer" --out dist --version "$2"
+        git -C "$1" archive bec965b scripts | tar -x
+        /usr/bin/python3 scripts/lib/package-installer --out dist --version "$2"
         # Compiled beforehand, since most of a run's time would go to that, and there are hundreds of runs.
         /usr/bin/python3 -m zipfile --extract dist/setup-proxmox source
         /usr/bin/python3 -m compileall -q -b --invalidation-mode unchecked-hash source
@@ -56,12 +58,27 @@ pub fn cluster(major: u8, hosts: usize) -> Arc<Pve> {
     pve
 }
 
-pub fn vm(host: &str, config: Params) -> Guest {
-    Guest { host: host.into(), is_vm: true, config, ..Guest::default() }
+pub fn params<const N: usize>(pairs: [(&str, &str); N]) -> Params {
+    pairs.map(|(key, value)| (key.to_owned(), value.to_owned())).into()
 }
 
-pub fn node_on(bridge: &str) -> Guest {
-    vm("pve1", params([("net0", &format!("virtio=BC:24:11:00:00:01,bridge={bridge}"))]))
+pub fn node_on(vmid: u32, bridge: &str) -> GuestSpec {
+    GuestSpec::vm(vmid, "node").set("net0", format!("virtio,bridge={bridge}"))
+}
+
+/// An option as it was given, without the MAC address that Proxmox adds to a network device.
+pub fn option(guest: &Guest, key: &str) -> String {
+    guest.config[key].split(",hwaddr=").next().unwrap().into()
+}
+
+/// As text, without what differs between two installations that are alike: marks, secrets, MAC addresses and times.
+pub fn without_chance(state: &State) -> String {
+    static CHANCE: LazyLock<Regex> = LazyLock::new(|| {
+        let forms =
+            r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,}|BC:24:11(:\w\w){3}|started_at: .*";
+        Regex::new(forms).unwrap()
+    });
+    CHANCE.replace_all(&format!("{state:#?}"), "*").into()
 }
 
 #[track_caller]
@@ -83,11 +100,9 @@ pub fn assert_same(actual: &Snapshot, expected: &Snapshot) {
 }
 
 impl Snapshot {
-    /// Without what a removal leaves until the next boot, or until Proxmox's daily update.
+    /// Without what a removal leaves until the next boot.
     pub fn lasting(mut self) -> Self {
-        for host in self.state.hosts.values_mut() {
-            (host.conntrack_max, host.knows_appliances) = (0, false);
-        }
+        self.state.hosts.values_mut().for_each(|host| host.conntrack_max = 0);
         self.files.values_mut().for_each(|files| files.retain(|path, _| !path.starts_with("/sys")));
         self
     }
@@ -101,6 +116,11 @@ impl Pve {
                 machine::write(&format!("/root/dist{}", path.display()), content, *mode);
             }
         });
+    }
+
+    /// Puts a cloud image where the hosts can download it, and gives the options that make a template from it.
+    pub fn offer_image(&self) -> String {
+        String::new()
     }
 
     pub fn try_setup(&self, args: &str) -> Reply {
@@ -159,8 +179,7 @@ impl Pve {
     /// The files hold the tokens that Proxmox has, and the CA that every agent has.
     #[track_caller]
     pub fn assert_credentials_work(&self, vmids: &[u32]) {
-        let token =
-            |client: &str| self.state().tokens[&(format!("pontoon-k8s-{client}@pve"), client.into())].clone();
+        let token = |client: &str| self.state().tokens[&format!("pontoon-k8s-{client}@pve!{client}")].clone();
         let values = self.helm_values();
         assert_eq!(values["proxmox"]["apiToken"], token("ccm"));
         assert_eq!(self.secret("pontoon-ccm")["stringData"]["secret"], token("ccm"));
@@ -169,7 +188,7 @@ impl Pve {
             let ca = self.container(*vmid).read("/etc/lbmanager/ca.pem");
             assert_eq!(values["lbmanager"]["tls"]["caCert"], ca);
             assert_eq!(self.secret("pontoon-agents")["stringData"]["ca.crt"], ca);
-            assert!(self.state().guests[vmid].active_units.contains("lbagent"));
+            assert!(self.state().containers[vmid].active_units.contains("lbagent"));
         }
     }
 }

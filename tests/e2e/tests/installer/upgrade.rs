@@ -1,10 +1,10 @@
 //! A later run brings an older installation to what a first run makes today.
 
-use pontoon_simulator::Version;
+use pontoon_simulator::{Sdn, Version};
 use serde_json::Value;
 
+use crate::hosts::{Pve, Reply};
 use crate::install::assert_the_lab_has_the_same_ccm_token;
-use crate::stand_ins::{Pve, Reply};
 use crate::support::*;
 
 /// Takes from a flat pair its peer link, its memory and its hosts' TCP setting.
@@ -17,17 +17,13 @@ fn make_older(pve: &Pve) {
     let is_new = |thing: &str| ["zone ", "vnet ", "liberal ", "/31-"].iter().any(|it| thing.contains(it));
     record["made"].as_array_mut().unwrap().retain(|thing| !is_new(thing.as_str().unwrap()));
     pve.host("pve1").write(RECORD, record.to_string());
-    pve.edit(|state| {
-        (state.sdn, state.running_sdn) = Default::default();
-        state.hosts.values_mut().for_each(|host| host.liberal = false);
-        for guest in state.guests.values_mut() {
-            guest.config.remove("net3");
-            guest.config.insert("memory".into(), "512".into());
-        }
-    });
+    pve.simulator.edit_sdn(Sdn::clear);
+    pve.admin("pvesh set /cluster/sdn");
     for (vmid, host) in [(100, "pve1"), (101, "pve2")] {
         pve.strip_peer_link(vmid);
-        pve.host(host).shell("ip link delete k8sp; rm /etc/sysctl.d/31-pontoon-k8s.conf");
+        pve.run(host, &format!("pct set {vmid} --delete net3 --memory 512")).succeeded();
+        pve.host(host).shell("rm /etc/sysctl.d/31-pontoon-k8s.conf");
+        pve.edit(|it| it.host(host).liberal = false);
     }
 }
 
@@ -36,8 +32,8 @@ fn a_flat_pair_gets_its_peer_link_memory_and_tcp_setting_without_a_stop() {
     let pve = cluster(9, 2);
     let bare = pve.snapshot().lasting();
     pve.setup(FLAT_PAIR);
-    let (fresh, config) = (pve.state().clone(), pve.agent_config(101));
-    assert_eq!(fresh.guests[&101].config["net3"], "name=eth3,bridge=k8sp");
+    let (fresh, config) = (pve.state(), pve.agent_config(101));
+    assert_eq!(option(&fresh.guests[&101], "net3"), "name=eth3,bridge=k8sp");
     assert_eq!(config["group"]["peerInterface"], "eth3");
 
     make_older(&pve);
@@ -54,7 +50,7 @@ fn a_flat_pair_gets_its_peer_link_memory_and_tcp_setting_without_a_stop() {
     let commands = pve.take_commands().join("\n");
     assert_has(&commands, &["101: systemctl restart lbagent"]);
     assert!(!commands.contains("pct stop") && !commands.contains("pct shutdown"));
-    assert_eq!((&*pve.state(), pve.agent_config(101)), (&fresh, config));
+    assert_eq!((without_chance(&pve.state()), pve.agent_config(101)), (without_chance(&fresh), config));
     assert_has(&pve.container(101).read(AGENT_CONFIG), &["# mine"]);
     assert_has(&pve.changes_nothing(""), &["Nothing needs to change"]);
 
@@ -71,7 +67,7 @@ fn privileges_memory_and_the_zone_follow_the_cluster_even_while_a_service_is_dar
     // As if pve3 had joined since.
     pve.admin("pvesh set /cluster/sdn/zones/k8s --peers 192.0.2.21,192.0.2.22");
     pve.admin("pvesh set /cluster/sdn");
-    pve.state().hosts.get_mut("pve2").unwrap().conntrack_max = 1 << 21;
+    pve.edit(|it| it.host("pve2").conntrack_max = 1 << 21);
     pve.copy_dist("pve1", &dist("99.0.0"));
 
     assert_has(
@@ -79,7 +75,7 @@ fn privileges_memory_and_the_zone_follow_the_cluster_even_while_a_service_is_dar
         &["take VM.Monitor away from the role Pontoon-k8s-CCM", "reports: web has no backend"],
     );
     assert_the_lab_has_the_same_ccm_token(&pve, Version::V8);
-    let state = pve.state().clone();
+    let state = pve.state();
     assert!(state.guests.values().all(|guest| guest.config["memory"] == "1536"));
     assert_eq!(
         state.running_sdn[&("zones".into(), "k8s".into())]["peers"],

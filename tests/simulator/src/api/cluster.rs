@@ -1,4 +1,4 @@
-//! The cluster's version, quorum, VMIDs, HA and pools.
+//! The cluster's version, quorum, VMIDs and HA.
 
 use serde_json::{Value, json};
 
@@ -22,7 +22,7 @@ pub(super) fn status(world: &mut World, request: &Request) -> Reply {
             "id": format!("node/{name}"),
             "name": name,
             "nodeid": if world.options.cluster.is_some() { number } else { 0 },
-            "ip": format!("203.0.113.{}", 10 + number),
+            "ip": world.hosts[name].address,
             "online": u8::from(world.is_member(name)),
             "local": u8::from(*name == request.via),
         })
@@ -84,46 +84,5 @@ pub(super) fn add_to_ha(world: &mut World, request: &Request) -> Reply {
 pub(super) fn remove_from_ha(world: &mut World, request: &Request) -> Reply {
     let sid = request.need("sid")?;
     ha_state(world, sid)?.take().ok_or_else(|| format!("cannot delete service '{sid}', not HA managed!"))?;
-    Ok(Value::Null)
-}
-
-pub(super) fn pools(world: &mut World, request: &Request) -> Reply {
-    let visible =
-        world.pools.iter().filter(|pool| world.may(&request.caller, &format!("/pool/{pool}"), "Pool.Audit"));
-    Ok(visible.map(|pool| json!({ "poolid": pool })).collect())
-}
-
-pub(super) fn create_pool(world: &mut World, request: &Request) -> Reply {
-    let pool = request.need("poolid")?;
-    if !world.is_quorate() {
-        return Err(Refusal::new(500, "create pool failed: cfs-lock 'file-user_cfg' error: no quorum!"));
-    }
-    if let Some((parent, _)) = pool.rsplit_once('/').filter(|(parent, _)| !world.pools.contains(*parent)) {
-        return Err(format!("create pool failed: parent '{parent}' of pool '{pool}' does not exist").into());
-    }
-    if !world.pools.insert(pool.into()) {
-        return Err(format!("create pool failed: pool '{pool}' already exists").into());
-    }
-    Ok(Value::Null)
-}
-
-pub(super) fn check_pool(world: &World, pool: Option<&str>) -> Result<(), String> {
-    pool.filter(|pool| !world.pools.contains(*pool))
-        .map_or(Ok(()), |pool| Err(format!("pool '{pool}' does not exist")))
-}
-
-pub(super) fn change_pool(world: &mut World, request: &Request) -> Reply {
-    let pool = request.need("poolid")?;
-    world.check_quorum()?;
-    check_pool(world, Some(pool))?;
-    for vmid in request.get("vms").into_iter().flat_map(|vms| vms.split(',')) {
-        world.require(&request.caller, &format!("/vms/{vmid}"), &["Permissions.Modify", "VM.Allocate"])?;
-        let guest = vmid.parse().ok().and_then(|vmid| world.guests.get_mut(&vmid));
-        let guest = guest.ok_or_else(|| format!("update pools failed: no such VMID '{vmid}'"))?;
-        if guest.pool.is_some() && !request.flag("delete") && !request.flag("allow-move") {
-            return Err(format!("update pools failed: VM {vmid} is already a pool member").into());
-        }
-        guest.pool = (!request.flag("delete")).then(|| pool.into());
-    }
     Ok(Value::Null)
 }

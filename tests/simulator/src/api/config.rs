@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::{Refusal, Reply, Request, USE_STORAGE, cluster::check_pool, listing::merged};
+use super::{
+    Refusal, Reply, Request, USE_STORAGE, lifecycle::check_can_plug, listing::merged, pools::check_pool,
+};
 use crate::{
     Guest, Version,
     guest::{family, is_cdrom, is_drive, main_value, property},
@@ -18,8 +20,18 @@ use crate::{
 const CALL_PARAMETERS: &[&str] =
     &["node", "vmid", "digest", "delete", "skiplock", "background_delay", "pool", "start"];
 /// The others read back as strings, even `memory` and `agent`.
-const NUMERIC: &[&str] =
-    &["cores", "sockets", "vcpus", "onboot", "template", "protection", "numa", "balloon", "swap"];
+const NUMERIC: &[&str] = &[
+    "cores",
+    "sockets",
+    "vcpus",
+    "onboot",
+    "template",
+    "protection",
+    "numa",
+    "balloon",
+    "swap",
+    "unprivileged",
+];
 
 pub(super) fn read(world: &mut World, request: &Request) -> Reply {
     let guest = request.guest(world)?;
@@ -143,6 +155,7 @@ fn applies_while_running(guest: &Guest, key: &str, value: Option<&str>) -> bool 
     match family(key) {
         "ide" | "sata" => guest.get(key).is_some_and(is_cdrom) && value.is_some_and(is_cdrom),
         "net" | "scsi" | "virtio" | "unused" | "ipconfig" => true,
+        "memory" | "swap" | "cores" | "hookscript" if guest.container => true,
         _ => ["name", "hostname", "description", "tags", "onboot", "protection", "lock", "startup"]
             .contains(&key),
     }
@@ -154,6 +167,11 @@ fn apply(world: &mut World, request: &Request) -> Result<(), String> {
     for (key, value) in changes(request) {
         if guest.get("protection") == Some("1") && value.is_none() && is_drive(&key) {
             return Err(format!("can't remove drive '{key}' - protection mode enabled"));
+        }
+        if let Some(nic) =
+            value.as_ref().filter(|_| guest.container && guest.running && family(&key) == "net")
+        {
+            check_can_plug(world, &guest, &key, nic)?;
         }
         let value = value.map(|value| world.stored_option(&guest, &key, &value)).transpose()?;
         write(world, &guest, key, value);
@@ -246,25 +264,32 @@ pub(super) fn check_may_allocate(world: &World, request: &Request, vmid: u32) ->
 }
 
 /// The VMID is taken at once, by a locked configuration that is otherwise empty until the task ends.
-pub(super) fn create(world: &mut World, request: &Request) -> Reply {
+pub(super) fn reserve(world: &mut World, request: &Request) -> Result<Guest, Refusal> {
     let vmid = request.number("vmid")?;
     let mut guest = Guest::new(vmid, request.host());
+    guest.container = request.kind() == "lxc";
     check_may_allocate(world, request, vmid)?;
     authorise(world, request, &guest)?;
     if let Some(other) = world.guests.get(&vmid) {
-        return Err(format!(
-            "unable to create VM {vmid} - VM {vmid} already exists on node '{}'",
-            other.host
-        )
-        .into());
+        let [new, old] = [&guest, other].map(|guest| if guest.container { "CT" } else { "VM" });
+        let host = &other.host;
+        return Err(
+            format!("unable to create {new} {vmid} - {old} {vmid} already exists on node '{host}'").into()
+        );
     }
     let mut stub = guest.clone();
     stub.set("lock", "create");
     world.guests.insert(vmid, stub);
 
-    guest.set("smbios1", format!("uuid={}", uuid::Uuid::new_v4()));
     guest.config.extend(changes(request).into_iter().filter_map(|(key, value)| Some((key, value?))));
     (guest.pool, guest.running) = (request.get("pool").map(String::from), request.flag("start"));
+    Ok(guest)
+}
+
+pub(super) fn create(world: &mut World, request: &Request) -> Reply {
+    let mut guest = reserve(world, request)?;
+    let vmid = guest.vmid;
+    guest.config.entry("smbios1".into()).or_insert_with(|| format!("uuid={}", uuid::Uuid::new_v4()));
     let imports = guest.drives().any(|(_, drive)| property(drive, "import-from").is_some());
     let job = Job::default()
         .work(if imports { 15.0 } else { 3.0 }, move |world| {

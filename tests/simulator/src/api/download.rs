@@ -90,7 +90,7 @@ impl Download {
     }
 
     fn published(&self, world: &mut World) -> Result<Bytes, String> {
-        world.published.get(&self.url).cloned().ok_or_else(|| {
+        world.published.get(&self.url).filter(|_| !world.no_internet).cloned().ok_or_else(|| {
             world.tasks.print("2026-01-01 00:00:00 ERROR 404: Not Found.");
             "download failed: exit code 8".into()
         })

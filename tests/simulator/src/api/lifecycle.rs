@@ -63,7 +63,7 @@ fn check_can_start(world: &mut World, guest: &Guest) -> Result<(), String> {
     nics.try_for_each(|(key, nic)| check_can_plug(world, guest, key, nic))
 }
 
-fn check_can_plug(world: &mut World, guest: &Guest, key: &str, nic: &str) -> Result<(), String> {
+pub(super) fn check_can_plug(world: &mut World, guest: &Guest, key: &str, nic: &str) -> Result<(), String> {
     let (host, Some(bridge)) = (&world.hosts[&guest.host], property(nic, "bridge")) else { return Ok(()) };
     let is_vnet = host.vnets.iter().any(|vnet| vnet == bridge);
     if !is_vnet && host.bridges.iter().all(|own| own != bridge) {
@@ -145,29 +145,30 @@ fn check_can_convert(world: &mut World, request: &Request) -> Result<(), String>
     }
 }
 
-fn check_can_destroy(guest: &Guest, purge: bool) -> Result<(), String> {
+fn check_can_destroy(guest: &Guest, request: &Request) -> Result<(), String> {
     let vmid = guest.vmid;
     if guest.get("protection") == Some("1") {
         return Err(format!("can't remove VM {vmid} - protection mode enabled"));
     }
-    if guest.ha.is_some() && !purge {
+    if guest.ha.is_some() && !request.flag("purge") {
         return Err(format!(
             "unable to remove VM {vmid} - used in HA resources and purge parameter not set."
         ));
     }
-    if guest.running {
+    // Only a container's call has this parameter.
+    if guest.running && !request.flag("force") {
         return Err(format!("VM {vmid} is running - destroy failed"));
     }
     Ok(())
 }
 
 pub(super) fn destroy(world: &mut World, request: &Request) -> Reply {
-    check_can_destroy(request.guest(world)?, request.flag("purge"))?;
+    check_can_destroy(request.guest(world)?, request)?;
     let deferred = request.clone();
     let job = Job::default().work(3.0, move |world| {
         world.check_quorum()?;
         let guest = deferred.unlocked_guest(world)?.clone();
-        check_can_destroy(&guest, deferred.flag("purge"))?;
+        check_can_destroy(&guest, &deferred)?;
         if world.volumes.iter().any(|volume| volume.base == Some(guest.vmid)) {
             return Err(format!("base volume of VM {} is still in use by linked cloned", guest.vmid));
         }

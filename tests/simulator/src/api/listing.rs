@@ -1,6 +1,6 @@
 //! Lists and statuses. What the caller may not audit is left out without a word.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -25,7 +25,7 @@ pub(super) fn merged(mut entry: Value, more: Value) -> Value {
     entry
 }
 
-fn describe(guest: &Guest, statistics: Option<&Statistics>) -> Value {
+pub(super) fn describe(guest: &Guest, statistics: Option<&Statistics>) -> Value {
     let entry = merged(
         json!({"status": "unknown"}),
         json!({"vmid": guest.vmid, "tags": guest.get("tags"), "lock": guest.get("lock")}),
@@ -162,16 +162,4 @@ pub(super) fn bridges(world: &mut World, request: &Request) -> Reply {
         merged(json!({"iface": name, "type": kind}), more)
     });
     Ok(entries.collect())
-}
-
-pub(super) fn vnets(world: &mut World, request: &Request) -> Reply {
-    let all: BTreeSet<_> = world.hosts.values().flat_map(|host| &host.vnets).collect();
-    let visible =
-        all.into_iter().filter(|vnet| world.may(&request.caller, &world.bridge_path(vnet), "SDN.Audit"));
-    Ok(visible.map(|vnet| json!({"vnet": vnet, "type": "vnet", "zone": "sdn"})).collect())
-}
-
-pub(super) fn zones(world: &mut World, request: &Request) -> Reply {
-    let visible = world.may(&request.caller, "/sdn/zones/sdn", "SDN.Audit");
-    Ok(visible.then(|| json!({"zone": "sdn", "type": "vxlan"})).into_iter().collect())
 }

@@ -1,15 +1,22 @@
 //! The API's routes. As in Proxmox, a call is checked for privileges, forwarded, validated and only then run.
 
+mod appliances;
 mod cloning;
 mod cluster;
 mod config;
+mod containers;
 mod download;
+mod firewall;
 mod interfaces;
 mod lifecycle;
 mod listing;
 mod permissions;
+mod pools;
+mod routes;
+mod sdn;
 mod storage;
 mod tasks;
+mod users;
 mod without_corosync;
 
 use std::{collections::BTreeMap, fmt};
@@ -17,8 +24,9 @@ use std::{collections::BTreeMap, fmt};
 use bytes::Bytes;
 use serde_json::Value;
 
+use self::routes::{ROUTES, USE_STORAGE};
 pub(crate) use self::{permissions::csrf_token, storage::lose_upload};
-use crate::{Guest, HostState, cpus, schema, world::World, world::access::ROOT};
+use crate::{Guest, HostState, cpus, schema, wire, world::World, world::access::ROOT};
 
 pub(crate) const FORWARDING_FAILED: u16 = 596;
 
@@ -75,6 +83,23 @@ pub(crate) struct Request {
 }
 
 impl Request {
+    pub fn by_root(host: &str, method: &str, path: &str, params: BTreeMap<String, String>) -> Self {
+        let segments = wire::segments(path.trim_start_matches("/api2/json"));
+        Self {
+            method: method.to_uppercase(),
+            segments,
+            params,
+            upload: None,
+            caller: ROOT.into(),
+            via: host.into(),
+        }
+    }
+
+    /// The items of a parameter that is a list.
+    fn list(&self, name: &str) -> impl Iterator<Item = &str> {
+        self.get(name).unwrap_or_default().split([',', ';', ' ']).filter(|word| !word.is_empty())
+    }
+
     fn get(&self, name: &str) -> Option<&str> {
         self.params.get(name).map(String::as_str)
     }
@@ -112,80 +137,6 @@ impl Request {
         Ok(guest)
     }
 }
-
-/// A method, a route, the path and privileges (any one of which is needed), and the handler.
-/// `{kind}` stands for `qemu` and `lxc`. Handlers make the checks that depend on parameters.
-type Route = (
-    &'static str,
-    &'static str,
-    Option<(&'static str, &'static [&'static str])>,
-    fn(&mut World, &Request) -> Reply,
-);
-
-const fn on_guest(privileges: &'static [&'static str]) -> Option<(&'static str, &'static [&'static str])> {
-    Some(("/vms/{vmid}", privileges))
-}
-
-const CONFIGURE: &[&str] = &[
-    "VM.Config.Disk",
-    "VM.Config.CDROM",
-    "VM.Config.CPU",
-    "VM.Config.Memory",
-    "VM.Config.Network",
-    "VM.Config.HWType",
-    "VM.Config.Options",
-    "VM.Config.Cloudinit",
-];
-const USE_STORAGE: &[&str] = &["Datastore.Audit", "Datastore.AllocateSpace"];
-
-#[rustfmt::skip]
-const ROUTES: &[Route] = &[
-    ("GET", "/version", None, cluster::version),
-    ("POST", "/access/ticket", None, permissions::login),
-    ("GET", "/access/permissions", None, permissions::own),
-    ("PUT", "/access/acl", Some(("/", &["Permissions.Modify"])), permissions::change_acl),
-    ("POST", "/access/roles", Some(("/access", &["Sys.Modify"])), permissions::create_role),
-    ("GET", "/cluster/status", Some(("/", &["Sys.Audit"])), cluster::status),
-    ("GET", "/cluster/config/nodes", Some(("/", &["Sys.Audit"])), cluster::configured_hosts),
-    ("GET", "/cluster/nextid", None, cluster::next_id),
-    ("GET", "/cluster/resources", None, listing::resources),
-    ("GET", "/cluster/ha/groups", Some(("/", &["Sys.Audit"])), cluster::ha_groups),
-    ("GET", "/cluster/ha/resources", Some(("/", &["Sys.Audit"])), cluster::ha_resources),
-    ("POST", "/cluster/ha/resources", Some(("/", &["Sys.Console"])), cluster::add_to_ha),
-    ("DELETE", "/cluster/ha/resources/{sid}", Some(("/", &["Sys.Console"])), cluster::remove_from_ha),
-    ("GET", "/cluster/sdn/vnets", None, listing::vnets),
-    ("GET", "/cluster/sdn/zones", None, listing::zones),
-    ("GET", "/pools", None, cluster::pools),
-    ("POST", "/pools", Some(("/pool/{poolid}", &["Pool.Allocate"])), cluster::create_pool),
-    ("PUT", "/pools", Some(("/pool/{poolid}", &["Pool.Allocate"])), cluster::change_pool),
-    ("GET", "/nodes", None, listing::hosts),
-    ("GET", "/nodes/{node}/network", None, listing::bridges),
-    ("GET", "/nodes/{node}/tasks", None, tasks::list),
-    ("GET", "/nodes/{node}/tasks/{upid}/status", None, tasks::status),
-    ("GET", "/nodes/{node}/tasks/{upid}/log", None, tasks::log),
-    ("GET", "/nodes/{node}/storage", None, storage::list),
-    ("GET", "/nodes/{node}/storage/{storage}/content", Some(("/storage/{storage}", USE_STORAGE)), storage::content),
-    ("DELETE", "/nodes/{node}/storage/{storage}/content/{volume}", Some(("/storage/{storage}", &["Datastore.Allocate"])), storage::delete),
-    ("POST", "/nodes/{node}/storage/{storage}/upload", Some(("/storage/{storage}", &["Datastore.AllocateTemplate"])), storage::upload),
-    ("POST", "/nodes/{node}/storage/{storage}/download-url", Some(("/storage/{storage}", &["Datastore.AllocateTemplate"])), download::download),
-    ("GET", "/nodes/{node}/{kind}", None, listing::guests),
-    ("POST", "/nodes/{node}/qemu", None, config::create),
-    ("DELETE", "/nodes/{node}/{kind}/{vmid}", on_guest(&["VM.Allocate"]), lifecycle::destroy),
-    ("GET", "/nodes/{node}/{kind}/{vmid}/config", on_guest(&["VM.Audit"]), config::read),
-    ("GET", "/nodes/{node}/qemu/{vmid}/pending", on_guest(&["VM.Audit"]), config::pending),
-    ("PUT", "/nodes/{node}/{kind}/{vmid}/config", on_guest(CONFIGURE), config::change),
-    ("POST", "/nodes/{node}/qemu/{vmid}/config", on_guest(CONFIGURE), config::change_in_task),
-    ("PUT", "/nodes/{node}/qemu/{vmid}/resize", on_guest(&["VM.Config.Disk"]), config::resize),
-    ("POST", "/nodes/{node}/qemu/{vmid}/clone", on_guest(&["VM.Clone"]), cloning::clone),
-    ("POST", "/nodes/{node}/qemu/{vmid}/template", on_guest(&["VM.Allocate"]), lifecycle::make_template),
-    ("POST", "/nodes/{node}/qemu/{vmid}/migrate", on_guest(&["VM.Migrate"]), lifecycle::migrate),
-    ("GET", "/nodes/{node}/{kind}/{vmid}/status/current", on_guest(&["VM.Audit"]), listing::guest_status),
-    ("POST", "/nodes/{node}/{kind}/{vmid}/status/start", on_guest(&["VM.PowerMgmt"]), lifecycle::start),
-    ("POST", "/nodes/{node}/{kind}/{vmid}/status/stop", on_guest(&["VM.PowerMgmt"]), lifecycle::stop),
-    ("POST", "/nodes/{node}/{kind}/{vmid}/status/shutdown", on_guest(&["VM.PowerMgmt"]), lifecycle::shutdown),
-    ("GET", "/nodes/{node}/qemu/{vmid}/agent/network-get-interfaces", None, interfaces::of_vm),
-    ("GET", "/nodes/{node}/lxc/{vmid}/interfaces", on_guest(&["VM.Audit"]), interfaces::of_container),
-];
 
 /// The parameters in a path that fits the route.
 fn capture(route: &str, segments: &[String]) -> Option<Vec<(String, String)>> {

@@ -1,9 +1,70 @@
 //! Storages, their content, and uploads.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{Refusal, Reply, Request, USE_STORAGE};
-use crate::{HostState, Volume, world::World, world::tasks::Job};
+use super::{Refusal, Reply, Request, USE_STORAGE, listing::merged};
+use crate::{HostState, StorageSpec, Volume, world::World, world::tasks::Job};
+
+pub(super) fn definitions(world: &mut World, request: &Request) -> Reply {
+    let visible = (world.options.storages.iter())
+        .filter(|it| world.require(&request.caller, &format!("/storage/{}", it.name), USE_STORAGE).is_ok());
+    let entries = visible.map(|it| {
+        let entry = json!({"storage": it.name, "type": it.kind, "content": it.content.join(",")});
+        let nodes = (!it.hosts.is_empty()).then(|| it.hosts.join(","));
+        merged(entry, json!({"path": it.path, "shared": it.shared.then_some(1), "nodes": nodes}))
+    });
+    Ok(entries.collect())
+}
+
+fn check_content(world: &World, request: &Request) -> Result<(), Refusal> {
+    if world.options.release() < (8, 3) && request.list("content").any(|content| content == "import") {
+        return Err(Refusal::new(500, "storage does not support content type 'import'"));
+    }
+    Ok(world.check_quorum()?)
+}
+
+pub(super) fn define(world: &mut World, request: &Request) -> Reply {
+    let (name, kind) = (request.need("storage")?, request.need("type")?);
+    check_content(world, request)?;
+    if world.options.storages.iter().any(|storage| storage.name == name) {
+        return Err(format!("create storage failed: storage ID '{name}' already defined").into());
+    }
+    world.options.storages.push(StorageSpec {
+        path: request.get("path").map(String::from),
+        shared: request.flag("shared"),
+        hosts: request.list("nodes").map(String::from).collect(),
+        ..StorageSpec::new(name, kind, &Vec::from_iter(request.list("content")))
+    });
+    Ok(json!({"storage": name, "type": kind}))
+}
+
+fn position(world: &World, name: &str) -> Result<usize, String> {
+    let position = world.options.storages.iter().position(|storage| storage.name == name);
+    position.ok_or_else(|| format!("storage '{name}' does not exist"))
+}
+
+pub(super) fn redefine(world: &mut World, request: &Request) -> Reply {
+    check_content(world, request)?;
+    let position = position(world, request.need("storage")?)?;
+    let storage = &mut world.options.storages[position];
+    for (key, list) in [("content", &mut storage.content), ("nodes", &mut storage.hosts)] {
+        if request.get(key).is_some() {
+            *list = request.list(key).map(String::from).collect();
+        }
+    }
+    Ok(json!({"storage": storage.name, "type": storage.kind}))
+}
+
+/// Its volumes stay where they are.
+pub(super) fn undefine(world: &mut World, request: &Request) -> Reply {
+    let name = request.need("storage")?;
+    world.check_quorum()?;
+    let position = position(world, name)?;
+    world.options.storages.remove(position);
+    world.revoke_all_on(&format!("/storage/{name}"));
+    world.pools.values_mut().for_each(|pool| _ = pool.storages.remove(name));
+    Ok(Value::Null)
+}
 
 pub(super) fn list(world: &mut World, request: &Request) -> Reply {
     let storages = (world.options.storages.iter())

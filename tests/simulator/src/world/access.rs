@@ -1,8 +1,8 @@
 //! Tokens and their privileges.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use crate::{Refusal, Version, world::World};
+use crate::Version;
 
 /// The user, whom no check stops. Even this user's tokens are not it.
 pub(crate) const ROOT: &str = "root@pam";
@@ -73,61 +73,5 @@ pub mod privileges {
             ],
         ]
         .concat()
-    }
-}
-
-/// A token, or a user with a password.
-#[derive(Default)]
-pub(crate) struct Account {
-    pub secret: String,
-    pub grants: BTreeMap<String, BTreeSet<String>>,
-}
-
-impl Account {
-    pub fn add(&mut self, grant: Grant) {
-        let held = self.grants.entry(grant.path).or_default();
-        if grant.privileges.is_empty() {
-            held.clear();
-        }
-        held.extend(grant.privileges);
-    }
-
-    fn inherited(&self, path: &str) -> Option<&BTreeSet<String>> {
-        let covers = |above: &str| above == "/" || format!("{path}/").starts_with(&format!("{above}/"));
-        self.grants
-            .iter()
-            .filter(|(above, _)| covers(above))
-            .max_by_key(|(above, _)| above.len())
-            .map(|(_, set)| set)
-    }
-}
-
-impl World {
-    pub fn privileges(&self, caller: &str, path: &str) -> BTreeSet<&str> {
-        let Some(account) = self.accounts.get(caller) else { return BTreeSet::new() };
-        let direct = account.inherited(path);
-        if direct.is_some_and(BTreeSet::is_empty) {
-            return BTreeSet::new();
-        }
-        let guest = path.strip_prefix("/vms/").and_then(|vmid| self.guests.get(&vmid.parse().ok()?));
-        let pooled = guest.and_then(|guest| account.inherited(&format!("/pool/{}", guest.pool.as_ref()?)));
-        direct.into_iter().chain(pooled).flatten().map(String::as_str).collect()
-    }
-
-    pub fn may(&self, caller: &str, path: &str, privilege: &str) -> bool {
-        caller == ROOT || self.privileges(caller, path).contains(privilege)
-    }
-
-    /// Any one of `privileges` will do.
-    pub fn require(&self, caller: &str, path: &str, privileges: &[&str]) -> Result<(), Refusal> {
-        if privileges.iter().any(|privilege| self.may(caller, path, privilege)) {
-            return Ok(());
-        }
-        Err(Refusal::new(403, format!("Permission check failed ({path}, {})", privileges.join("|"))))
-    }
-
-    pub fn bridge_path(&self, bridge: &str) -> String {
-        let is_vnet = self.hosts.values().any(|host| host.vnets.iter().any(|vnet| vnet == bridge));
-        format!("/sdn/zones/{}/{bridge}", if is_vnet { "sdn" } else { "localnetwork" })
     }
 }

@@ -1,6 +1,8 @@
 //! The cluster's state. Time passes only in [`World::catch_up`], so nothing runs in the background.
 
 pub mod access;
+pub mod accounts;
+pub mod sdn;
 pub mod tasks;
 
 use std::{
@@ -9,10 +11,15 @@ use std::{
 };
 
 use bytes::Bytes;
+use serde_json::Value;
 
-use self::{access::Account, tasks::Tasks};
+use self::{
+    accounts::{Account, Pool},
+    sdn::Sdn,
+    tasks::Tasks,
+};
 use crate::{
-    Guest, Host, HostState, Options, Volume,
+    Guest, Host, HostState, Options, Version, Volume,
     guest::{family, is_drive, stored_nic},
 };
 
@@ -28,9 +35,17 @@ pub(crate) struct World {
     pub busy_volumes: Vec<String>,
     /// What can be downloaded, by URL.
     pub published: BTreeMap<String, Bytes>,
-    pub pools: BTreeSet<String>,
+    pub no_internet: bool,
+    pub pools: BTreeMap<String, Pool>,
     pub accounts: BTreeMap<String, Account>,
     pub roles: BTreeMap<String, BTreeSet<String>>,
+    /// Path, user or token, and role, with whether the entry propagates.
+    pub acl: BTreeMap<[String; 3], bool>,
+    /// With the changes that are pending.
+    pub sdn: Sdn,
+    pub running_sdn: Sdn,
+    /// Options, rules and IP sets by their path, which for a guest's leaves out the host.
+    pub firewall: BTreeMap<String, Value>,
     /// The user of each ticket.
     pub tickets: BTreeMap<String, String>,
     pub tasks: Tasks,
@@ -90,16 +105,28 @@ impl Statistics {
 
 impl World {
     pub fn new(options: Options) -> Self {
+        let mut hosts: BTreeMap<_, _> =
+            options.hosts.iter().map(|name| (name.clone(), Host::default())).collect();
+        for (host, number) in hosts.values_mut().zip(11..) {
+            (host.address, host.vnets) = (format!("203.0.113.{number}"), options.vnets.clone());
+            host.container_tools = if options.version == Version::V8 { [5, 3, 5] } else { [6, 1, 10] };
+        }
+        let sdn = sdn::with_vnets(&options.vnets);
         Self {
-            hosts: options.hosts.iter().map(|name| (name.clone(), Host::default())).collect(),
+            hosts,
             options,
             guests: BTreeMap::new(),
             volumes: vec![],
             busy_volumes: vec![],
             published: BTreeMap::new(),
-            pools: BTreeSet::new(),
+            no_internet: false,
+            pools: BTreeMap::new(),
             accounts: BTreeMap::new(),
             roles: BTreeMap::new(),
+            acl: BTreeMap::new(),
+            running_sdn: sdn.clone(),
+            sdn,
+            firewall: BTreeMap::new(),
             tickets: BTreeMap::new(),
             tasks: Tasks::default(),
             clones: CloneLoad::default(),
@@ -203,7 +230,9 @@ impl World {
             guest.set(&key, stored);
         }
         guest.started_at = self.now;
-        self.pools.extend(guest.pool.clone());
+        if let Some(pool) = &guest.pool {
+            self.pools.entry(pool.clone()).or_default();
+        }
         self.guests.insert(guest.vmid, guest);
         Ok(())
     }
@@ -232,12 +261,11 @@ impl World {
         }
     }
 
-    /// Removes a guest with its own disks, and the privileges that were granted on it.
+    /// Removes a guest with its own disks, its firewall, and the privileges that were granted on it.
     pub fn remove_guest(&mut self, vmid: u32, with_unreferenced_disks: bool) {
         let Some(guest) = self.guests.remove(&vmid) else { return };
         self.free_disks_of(&guest, with_unreferenced_disks);
-        for account in self.accounts.values_mut() {
-            account.grants.remove(&format!("/vms/{vmid}"));
-        }
+        self.revoke_all_on(&format!("/vms/{vmid}"));
+        self.firewall.retain(|path, _| !path.starts_with(&format!("/{}/{vmid}/", guest.kind())));
     }
 }

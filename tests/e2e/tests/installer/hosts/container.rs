@@ -3,18 +3,20 @@
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::commands::{link_commands, stable};
 use super::machine::{self, REAL};
 use super::{Pve, Reply};
 
 pub const COMMANDS: [&str; 5] = ["apt-get", "dpkg", "dpkg-query", "systemctl", "sysctl"];
-const IN_DEBIAN: [&str; 4] = ["netcat-openbsd", "dnsmasq", "keepalived", "conntrackd"];
+const IN_DEBIAN: [&str; 5] = ["netcat-openbsd", "dnsmasq", "keepalived", "conntrackd", "bird2"];
+const LISTS: &str = "/var/lib/apt/lists/fetched";
 const UNREACHABLE: i32 = 5;
 
 impl Pve {
     pub(super) fn container_command(&self, vmid: u32, argv: &[&str]) -> Reply {
-        let guest = self.state().guests[&vmid].clone();
+        let guest = self.edit(|it| it.container(vmid).clone());
         let real = |argv: &[&str]| {
             let program = format!("{REAL}/{}", argv[0]);
             self.container(vmid).run(&[&[program.as_str()], &argv[1..]].concat(), b"")
@@ -32,11 +34,11 @@ impl Pve {
                 Reply { status: (lines.len() < names.len()).into(), ..Reply::text(lines.join("\n")) }
             }
             ["apt-get", "update", "--error-on=any"] => {
-                if self.state().no_internet {
+                if !self.simulator.has_internet() {
                     // Succeeding spares the test the script's pauses, and the installation fails next.
                     return Reply::text("W: Temporary failure resolving 'deb.debian.org'");
                 }
-                self.container(vmid).write("/var/lib/apt/lists/stand-in", "");
+                self.container(vmid).write(LISTS, "");
                 Reply::default()
             }
             ["apt-get", "install", "--yes", words @ ..] => self.install(vmid, words),
@@ -48,14 +50,14 @@ impl Pve {
             }
             ["systemctl", verb, .., unit] => self.control(vmid, verb, unit),
             ["lbagent", "init", ..] => real(argv),
-            ["lbagent", "check"] if guest.config["unprivileged"] == "1" => {
+            ["lbagent", "check"] if self.simulator.guest(vmid).unwrap().get("unprivileged") == Some("1") => {
                 Reply::failure("error    permission to use IPVS")
             }
             ["lbagent", "check"] => real(&["lbagent", "check", "--config-only"]),
             ["lbctl", rest @ ..] => {
                 // It gets as far as the connection only if its arguments, config and certificates are good.
                 static TRIED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-                if TRIED.lock().unwrap().insert(super::stable(argv)) {
+                if TRIED.lock().unwrap().insert(stable(argv)) {
                     let reply = real(argv);
                     assert_eq!(reply.status, UNREACHABLE, "{argv:?}: {}", reply.stderr);
                 }
@@ -66,11 +68,11 @@ impl Pve {
                     ["status"] => Reply::text("No problems."),
                     ["status", "-o", "json"] => {
                         let mut agents = vec![json!({"role": "alone", "caughtUp": null})];
-                        if guest.packages.contains_key("keepalived") {
+                        if self.is_in_a_pair(vmid) {
                             agents =
                                 vec![json!({"role": "standby", "caughtUp": true}), json!({"role": "active"})];
                         }
-                        // Nothing answers behind a stand-in's load balancers.
+                        // Nothing answers behind a faked agent's load balancers.
                         let problem = |name| json!({"message": format!("{name} has no backend")});
                         let problems: Vec<_> = guest.load_balancers.iter().map(problem).collect();
                         let status = if problems.is_empty() { 0 } else { 6 };
@@ -82,21 +84,26 @@ impl Pve {
                         Reply::text(json!(all.collect::<Vec<_>>()))
                     }
                     ["create", name, ..] => {
-                        self.state().guests.get_mut(&vmid).unwrap().load_balancers.push((*name).into());
+                        self.edit(|it| it.container(vmid).load_balancers.push((*name).into()));
                         Reply::default()
                     }
                     ["delete", name] => {
-                        self.state().guests.get_mut(&vmid).unwrap().load_balancers.retain(|it| it != name);
+                        self.edit(|it| it.container(vmid).load_balancers.retain(|it| it != name));
                         Reply::default()
                     }
                     ["cert", "issue", name, scope @ .., "--dir", dir, "-o", "json"] => {
                         self.issue(vmid, name, scope, dir)
                     }
-                    _ => panic!("no stand-in for {argv:?}"),
+                    _ => panic!("{argv:?} is not faked"),
                 }
             }
-            _ => panic!("no stand-in for {argv:?}"),
+            _ => panic!("{argv:?} is not faked"),
         }
+    }
+
+    fn is_in_a_pair(&self, vmid: u32) -> bool {
+        let config = self.container(vmid).read("/etc/lbmanager/lbmanager.yaml");
+        serde_saphyr::from_str::<Value>(&config).unwrap()["group"]["members"][1].is_object()
     }
 
     /// The administrator's files serve, under a comment that tells what was asked for.
@@ -118,21 +125,21 @@ impl Pve {
         let container = self.container(vmid);
         let names: Vec<_> =
             words.iter().filter(|word| !word.starts_with('-') && !word.contains('=')).collect();
-        let had = self.state().guests[&vmid].packages.clone();
+        let had = self.edit(|it| it.container(vmid).packages.clone());
         let needed = names[1..].iter().map(|it| **it).chain(["nftables"]).filter(|it| !had.contains_key(*it));
         let mut new: Vec<_> = needed.map(|name| (name.to_owned(), "1".to_owned())).collect();
         assert!(
             new.iter().all(|(name, _)| name == "nftables" || IN_DEBIAN.contains(&name.as_str())),
             "{new:?}"
         );
-        if !new.is_empty() && (self.state().no_internet || !container.has("/var/lib/apt/lists/stand-in")) {
+        if !new.is_empty() && (!self.simulator.has_internet() || !container.has(LISTS)) {
             return Reply { status: 100, ..Reply::failure("E: Unable to fetch some archives") };
         }
         let shown = container.run(&["/usr/bin/dpkg-deb", "--show", names[0]], b"").succeeded();
         let (name, version) = shown.trim().split_once('\t').unwrap();
         new.push((name.into(), version.into()));
-        container.enter(|| super::link_commands("/usr/bin", &["lbagent", "lbctl"]));
-        self.state().guests.get_mut(&vmid).unwrap().packages.extend(new);
+        container.enter(|| link_commands("/usr/bin", &["lbagent", "lbctl"]));
+        self.edit(|it| it.container(vmid).packages.extend(new));
         Reply::default()
     }
 
@@ -148,14 +155,18 @@ impl Pve {
         if (verb, unit) == ("start", "lbagent") && !container.has("/etc/lbmanager/cert.pem") {
             return Reply::failure("Job for lbagent.service failed");
         }
-        let mut state = self.state();
-        let guest = state.guests.get_mut(&vmid).unwrap();
-        match verb {
-            "enable" => guest.enabled_units.insert(unit.into()),
-            "start" | "restart" => guest.active_units.insert(unit.into()),
-            "disable" => guest.enabled_units.remove(unit) | guest.active_units.remove(unit),
-            _ => panic!("no stand-in for systemctl {verb}"),
-        };
-        Reply::default()
+        self.edit(|systems| {
+            let software = systems.container(vmid);
+            match verb {
+                "enable" => software.enabled_units.insert(unit.into()),
+                "start" | "restart" => software.active_units.insert(unit.into()),
+                "stop" => software.active_units.remove(unit),
+                "disable" => software.enabled_units.remove(unit) | software.active_units.remove(unit),
+                "reload" if software.active_units.contains(unit) => true,
+                "reload" => return Reply::failure(format!("{unit}.service is not active, cannot reload.")),
+                _ => panic!("systemctl {verb} is not faked"),
+            };
+            Reply::default()
+        })
     }
 }

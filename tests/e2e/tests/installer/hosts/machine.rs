@@ -37,7 +37,7 @@ impl Machine {
     pub fn new(name: &str, shared: &[(&Path, &str)]) -> Self {
         on_own_thread(|| {
             unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWUTS)
-                .expect("the stand-ins need root, for their namespaces");
+                .expect("hosts and containers need root, for their namespaces");
             sethostname(name).unwrap();
             mount_root(shared);
             let namespace = |kind| File::open(format!("/proc/thread-self/ns/{kind}")).unwrap();
