@@ -36,6 +36,7 @@ read_description() {
     my $values = eval { JSON::PP->new->decode($notes) };
     ref $values eq "HASH" or invalid($@ =~ s/ at -e line .*//sr || "it is no JSON object");
     exists $values->{$_} or die "the description lacks \x27$_\x27\n" for qw(ip mask start end);
+    ref $values->{$_} and invalid("\"$_\" is neither text nor a number") for qw(ip mask start end);
     address($values->{$_}) for qw(ip start end);
     printf "%s/%d %s-%s\n", $values->{ip}, prefix($values->{mask}), @$values{qw(start end)};'
 }

@@ -1,11 +1,11 @@
-# Tests every change, and releases a tag vVERSION once it has passed: see CONTRIBUTING.md.
+# Tests every change, and a tag for release.yaml: see CONTRIBUTING.md.
 name: CI
 
 on:
   push:
     branches: [main]
-    tags: ["v*"]
   pull_request:
+  workflow_call:
 
 permissions:
   contents: read
@@ -57,32 +57,13 @@ jobs:
           name: lab-logs
           path: ${{ runner.temp }}/lab-logs
 
-  release:
-    if: github.ref_type == 'tag'
-    needs: [lint, test]
-    runs-on: ubuntu-24.04
-    timeout-minutes: 60
-    permissions:
-      contents: write
-      packages: write
+  # A release has lbctl for macOS, so a change that needs Linux should fail before the tag does.
+  macos:
+    runs-on: macos-15
+    timeout-minutes: 20
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
       - uses: ./.github/actions/rust
-      - name: Build the files and push the images
-        env:
-          TOKEN: ${{ github.token }}
-        run: |
-          docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$TOKEN"
-          scripts/package --tag "$GITHUB_REF_NAME" --registry "ghcr.io/${GITHUB_REPOSITORY_OWNER,,}"
-      - name: Publish the files
-        env:
-          GH_TOKEN: ${{ github.token }}
-        run: |
-          # A release has no folders, and clusterctl looks for its files at the top.
-          sed -i 's|  .*/|  |' dist/SHA256SUMS
-          mapfile -t files < <(find dist -type f)
-          options=(--verify-tag --generate-notes)
-          [[ $GITHUB_REF_NAME != *-* ]] || options+=(--prerelease)
-          gh release create "$GITHUB_REF_NAME" "${options[@]}" "${files[@]}"
+      - run: cargo check --locked --package lbctl

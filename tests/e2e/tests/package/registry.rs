@@ -5,28 +5,19 @@ use anyhow::{Context, Result};
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{PodSpec, Secret};
 use kube::Api;
-use pontoon_e2e::wait_for;
-use pontoon_lab::{ApiServer, Process};
-use serde_json::json;
+use pontoon_lab::ApiServer;
 
+use crate::servers::{HOST, PASSWORD, log_in, start_registry, trusting};
 use crate::{VERSION, package, shell};
 
-const PORT: u16 = 5000;
-const HOST: &str = "127.0.0.1:5000";
 const REGISTRY: &str = "127.0.0.1:5000/team/pontoon";
-const PASSWORD: &str = "correct horse";
-const HTPASSWD: &str = "builder:$2b$04$bGwMh7H5Yc6uvGBXDnnAAuzgtfoAYzzCfD0UQRNEvJMVsWR19woCq";
 
 #[tokio::test]
 async fn the_images_are_pushed_and_pods_name_them_with_a_secret_that_can_pull_them() -> Result<()> {
     let server = ApiServer::start().await?;
-    let _registry = start_registry(&server).await?;
     let (host, dir) = (server.host(), server.dir());
-    let trusting = |command: pontoon_lab::Command| {
-        command
-            .env("SSL_CERT_FILE", dir.join("registry.pem"))
-            .env("REGISTRY_AUTH_FILE", dir.join("auth.json"))
-    };
+    let _registry = start_registry(host, dir).await?;
+    let trusting = |command| trusting(command, dir);
     let run = async |script: &str| trusting(shell(host, dir, script)).run().await;
     let dist = dir.join("dist");
     let pushing = trusting(package(host, &dist)).arg(format!("--registry={REGISTRY}/"));
@@ -39,7 +30,7 @@ async fn the_images_are_pushed_and_pods_name_them_with_a_secret_that_can_pull_th
     assert!(refused.stderr.contains("authentication required"), "{refused:?}");
     assert_eq!(dist.read_dir()?.count(), 0, "its files would name images that are not there");
 
-    run(&format!("skopeo login --username=builder --password='{PASSWORD}' {HOST}")).await?;
+    log_in(host, dir).await?;
     pushing.run().await?;
     run("rm auth.json").await?;
     let left = "{ cat dist/*.yaml dist/*/*/*; zcat dist/*.tgz; } | grep -a localhost/pontoon- || true";
@@ -86,24 +77,4 @@ async fn the_images_are_pushed_and_pods_name_them_with_a_secret_that_can_pull_th
 async fn pod_of(server: &ApiServer, name: &str) -> Result<PodSpec> {
     let deployment = Api::<Deployment>::default_namespaced(server.client()).get(name).await?;
     deployment.spec.and_then(|spec| spec.template.spec).context("the Deployment has no pod")
-}
-
-async fn start_registry(server: &ApiServer) -> Result<Process> {
-    let write = |name: &str, content: &str| {
-        let path = server.dir().join(name);
-        std::fs::write(&path, content).map(|()| path)
-    };
-    let tls = rcgen::generate_simple_self_signed(["127.0.0.1".into()])?;
-    let (certificate, key) =
-        (write("registry.pem", &tls.cert.pem())?, write("registry.key", &tls.signing_key.serialize_pem())?);
-    let config = json!({
-        "version": "0.1",
-        "storage": {"filesystem": {"rootdirectory": server.dir().join("blobs")}},
-        "http": {"addr": HOST, "tls": {"certificate": certificate, "key": key}},
-        "auth": {"htpasswd": {"realm": "lab", "path": write("htpasswd", HTPASSWD)?}},
-    });
-    let config = write("registry.yaml", &config.to_string())?;
-    let registry = server.host().command("docker-registry").arg("serve").arg(config).spawn("registry")?;
-    wait_for("the registry", async || server.host().connect(([127, 0, 0, 1], PORT)).await).await;
-    Ok(registry)
 }

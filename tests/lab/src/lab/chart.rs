@@ -31,7 +31,7 @@ impl Lab {
     }
 
     /// Writes Helm values for this lab, using only the predecessor's keys.
-    async fn chart_values(&self) -> Result<PathBuf> {
+    pub async fn chart_values(&self) -> Result<PathBuf> {
         let (proxmox, token) = (self.proxmox(), &self.proxmox.ccm_token);
         let url = format!("{}/api2/json", proxmox.url());
         let mut values = json!({"proxmox": {"user": token.id, "apiToken": token.secret, "apiURL": url, "caCert": proxmox.ca_pem()}});
