@@ -54,6 +54,8 @@ pub struct HostStatus {
     pub id: u64,
     pub ip: Option<String>,
     pub online: bool,
+    /// Whether it is the one that answered.
+    pub local: bool,
 }
 
 impl ClusterStatus {
@@ -72,6 +74,7 @@ impl ClusterStatus {
                 id: entry.number("nodeid").unwrap_or(0),
                 ip: entry.text("ip"),
                 online: entry.flag("online"),
+                local: entry.flag("local"),
             })
         };
         Some(Self {

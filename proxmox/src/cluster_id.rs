@@ -38,7 +38,13 @@ mod tests {
     #[test]
     fn an_id_survives_changes_of_membership_but_does_not_match_another_cluster_of_that_name() {
         let status = |name: Option<&str>, host: &str, ip: &str| {
-            let host = crate::HostStatus { name: host.into(), id: 1, ip: Some(ip.into()), online: true };
+            let host = crate::HostStatus {
+                name: host.into(),
+                id: 1,
+                ip: Some(ip.into()),
+                online: true,
+                local: false,
+            };
             ClusterStatus { name: name.map(String::from), authoritative: true, hosts: vec![host] }
         };
         let (alone, lab) = (status(None, "pve", "192.0.2.1"), status(Some("lab"), "pve", "192.0.2.1"));

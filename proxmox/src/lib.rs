@@ -9,10 +9,12 @@
 //!
 //! Proxmox calls its machines "nodes". Here they are *hosts*, so that "Node" is left to Kubernetes.
 
+pub mod access;
 mod addresses;
 mod cluster;
 mod cluster_id;
 mod config;
+pub mod conventions;
 mod credentials;
 pub mod doctor;
 mod error;
@@ -44,8 +46,10 @@ pub use inventory::{Guest, Host, Inventory, Power, Storage};
 pub use lookup::{Absence, Finder, Found, GuestQuery, Lookup, Match};
 pub use property::Properties;
 pub use request::Params;
+pub use reqwest::Method;
 pub use settings::{CallObserver, CallReport, Settings, Tls};
 pub use storage::{Checksum, Volume, VolumeId};
 pub use tasks::{Task, TaskFilter, TaskStatus, Upid};
 pub use transport::Client;
 pub use usage::{Usage, UsageObserver};
+pub use wire::Fields;

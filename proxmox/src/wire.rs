@@ -3,7 +3,8 @@
 
 use serde_json::Value;
 
-pub(crate) trait Fields {
+/// The fields of an object in a reply.
+pub trait Fields {
     fn text(&self, key: &str) -> Option<String>;
     fn number(&self, key: &str) -> Option<u64>;
     fn flag(&self, key: &str) -> bool;

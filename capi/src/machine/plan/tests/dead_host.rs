@@ -109,7 +109,13 @@ fn it_takes_ten_minutes_a_silent_node_and_no_volume_or_else_the_users_confirmati
 fn only_the_vms_own_quorate_cluster_can_call_its_present_host_offline() {
     let (mut fixture, _) = deleted();
     fixture.record.vm.as_mut().unwrap().host = "pve3".into();
-    let hosts = HOSTS.map(|name| HostStatus { name: name.into(), id: 1, ip: None, online: name != "pve3" });
+    let hosts = HOSTS.map(|name| HostStatus {
+        name: name.into(),
+        id: 1,
+        ip: None,
+        online: name != "pve3",
+        local: false,
+    });
     let status = ClusterStatus { name: Some("lab".into()), authoritative: true, hosts: hosts.into() };
     let mut inventory = fixture.inventory();
     assert_eq!(offline_host(&fixture.record, &status, &inventory).as_deref(), Some("pve3"));
