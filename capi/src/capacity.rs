@@ -77,11 +77,13 @@ async fn inherited(
         return Ok(None);
     };
     let proxmox = context.credentials.proxmox(object, infrastructure.spec.credentials_name()).await?;
-    let inventory = proxmox.inventory().await?;
+    let (inventory, permissions) = futures::try_join!(proxmox.inventory(), proxmox.permissions())?;
     let copies =
-        template::copies(&object.spec.template.spec, &inventory).map_err(|blocked| match blocked {
-            Blocked::Wait(report) => Error::Blocked(report),
-            Blocked::Query(_) => Error::Outdated,
+        template::copies(&object.spec.template.spec, &inventory, &permissions).map_err(|blocked| {
+            match blocked {
+                Blocked::Wait(report) => Error::Blocked(report),
+                Blocked::Query(_) => Error::Outdated,
+            }
         })?;
     let copy = copies.into_iter().find(|copy| !inventory.is_offline(&copy.host));
 

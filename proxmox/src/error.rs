@@ -276,7 +276,14 @@ fn remedy(kind: ErrorKind, message: &str) -> Option<String> {
 }
 
 pub(crate) fn grant(privilege: &str, path: &str) -> String {
-    format!("grant {privilege} on {path} to the token, and to its user if privileges are separated")
+    let grant =
+        format!("grant {privilege} on {path} to the token, and to its user if privileges are separated");
+    match path.strip_prefix("/vms/") {
+        Some(vmid) => format!(
+            "put the guest in the token's pool with `pveum pool modify POOL --vms {vmid}`, or {grant}"
+        ),
+        None => grant,
+    }
 }
 
 #[cfg(test)]

@@ -167,6 +167,16 @@ impl Storage {
         self.content.iter().any(|held| held == content)
     }
 
+    /// Whether the right to delete a volume there reaches guests' disks or backups.
+    pub fn holds_guest_data(&self) -> bool {
+        ["backup", "images", "rootdir"].iter().any(|content| self.holds(content))
+    }
+
+    /// The command that lets it take one more content type.
+    pub fn how_to_add(&self, content: &str) -> String {
+        format!("run `pvesm set {} --content {},{content}`", self.name, self.content.join(","))
+    }
+
     /// Whether a disk can be asked for in this format. LVM takes qcow2 only where that is its default.
     pub fn takes_format(&self, format: &str) -> bool {
         format == "raw" || ["dir", "nfs", "cifs", "glusterfs"].contains(&self.kind.as_str())

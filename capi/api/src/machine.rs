@@ -101,7 +101,7 @@ pub struct PveMachineSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64), inner(pattern(r"^[A-Za-z0-9_][A-Za-z0-9_+.-]*$")))]
     pub tags: Vec<String>,
-    /// The resource pool, which is made if it is missing.
+    /// The resource pool, which is made if it is missing. By default it is the token's own pool.
     #[schemars(length(max = 256), pattern(r"^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$"))]
     #[serde(default, deserialize_with = "unset::if_blank")]
     pub pool: Option<String>,

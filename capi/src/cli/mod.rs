@@ -43,8 +43,3 @@ impl Command {
         Ok(ExitCode::SUCCESS)
     }
 }
-
-/// The command that lets a storage take one more content type.
-fn add_content(storage: &pontoon_proxmox::Storage, content: &str) -> String {
-    format!("run `pvesm set {} --content {},{content}`", storage.name, storage.content.join(","))
-}

@@ -11,6 +11,7 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 use kube::ResourceExt;
 use pontoon_capi_api::{PveMachine, keys};
+use pontoon_proxmox::conventions::machine_mark;
 use pontoon_proxmox::{GuestConfig, GuestRef, Upid, VmId, VolumeId};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -271,9 +272,8 @@ impl MachineRecord {
         self.with(|record| record.vm.as_mut().map_or((), change))
     }
 
-    /// The mark includes the VMID, so that a clone or a restored backup of our VM does not have it.
     pub fn mark(&self, vmid: VmId) -> String {
-        format!("pontoon/v{VERSION}/{}/{vmid}", self.id)
+        machine_mark(&self.id, vmid)
     }
 
     pub fn placeholder_mark(&self, vmid: VmId) -> String {

@@ -72,7 +72,7 @@ impl Doctor {
             report.section(format!("Proxmox, region {region}"));
             let mut findings = Vec::new();
             if let Some(proxmox) = ProxmoxCluster::check_connection(connection, &mut findings).await {
-                findings.extend(proxmox.check_ccm_token().await);
+                findings.extend(proxmox.check_ccm_token(&Default::default()).await);
                 clusters.insert(region.as_str(), proxmox);
             }
             add_findings(&mut report, findings);

@@ -118,13 +118,8 @@ async fn explain_unlisted(proxmox: &ProxmoxCluster, node: &ObservedNode, vmid: V
             "the CCM deletes the Node once it is NotReady; if it stays, `kubectl describe node` says why",
         )],
         Ok(false) => {
-            proxmox
-                .check_privileges(&[RequiredPrivileges::new(
-                    format!("/vms/{vmid}"),
-                    "VM.Audit",
-                    "read a Node's guest",
-                )])
-                .await
+            let required = RequiredPrivileges::new(format!("/vms/{vmid}"), "VM.Audit", "read a Node's guest");
+            proxmox.check_privileges(&[required]).await
         }
         Err(error) => vec![Finding::of_error("nodes", &error)],
     }

@@ -20,13 +20,11 @@ use crate::guests::guests;
 use crate::installation::Installation;
 use crate::report::{joined, listed, say};
 
-pub const CLIENTS: [&str; 2] = [Controller::Ccm.as_str(), Controller::Provider.as_str()];
-
 fn names(installation: &Installation) -> Names<'_> {
     Names(&installation.settings.name)
 }
 
-/// `client` is one of [`CLIENTS`].
+/// `client` is `ccm` or `capi`.
 pub fn token(installation: &Installation, client: &str) -> String {
     let is_ccm = client == Controller::Ccm.as_str();
     names(installation).token(if is_ccm { Controller::Ccm } else { Controller::Provider })

@@ -4,6 +4,7 @@ use anyhow::{Context, Result, anyhow};
 use pontoon_proxmox::Checksum;
 use url::Url;
 
+use crate::host::Host;
 use crate::installation::Installation;
 use crate::settings::Settings;
 
@@ -34,28 +35,23 @@ impl Image {
         })
     }
 
-    /// The checksum of what the URL gives now. Proxmox downloads the image with wget too.
+    /// The checksum of what the URL gives now.
     pub fn current_checksum(&self, installation: &Installation) -> Result<Checksum> {
-        if let Some(checksum) = &self.checksum {
-            return Ok(checksum.clone());
-        }
-        let list = format!("{DEBIAN_FOLDER}/SHA512SUMS");
-        let read = installation.cluster.local.run(&[
-            "wget",
-            "--no-verbose",
-            "--timeout=20",
-            "--tries=2",
-            "--output-document=-",
-            &list,
-        ]);
-        read.and_then(|sums| find_checksum(&sums, DEBIAN_FILE).with_context(|| format!("{list} has no checksum of {DEBIAN_FILE}")))
-            .map_err(|error| {
-                anyhow!(
-                    "{error:#}\nThe VM template needs Debian's checksums. Set https_proxy if this host needs a proxy, give \
-                     another image with --template-url and --template-checksum, or go without --template"
-                )
-            })
+        self.checksum.clone().map_or_else(|| debians_checksum(&installation.cluster.local), Ok).map_err(|error| {
+            anyhow!(
+                "{error:#}\nThe VM template needs Debian's checksums. Set https_proxy if this host needs a proxy, give \
+                 another image with --template-url and --template-checksum, or go without --template"
+            )
+        })
     }
+}
+
+/// It uses wget, with which Proxmox downloads the image too.
+pub fn debians_checksum(host: &Host) -> Result<Checksum> {
+    let list = format!("{DEBIAN_FOLDER}/SHA512SUMS");
+    let sums =
+        host.run(&["wget", "--no-verbose", "--timeout=20", "--tries=2", "--output-document=-", &list])?;
+    find_checksum(&sums, DEBIAN_FILE).with_context(|| format!("{list} has no checksum of {DEBIAN_FILE}"))
 }
 
 /// Reads a list as `sha512sum` writes it.

@@ -14,6 +14,7 @@ use pontoon_template::{FIRST_WITH_IMPORT, TemplateSpec};
 
 use self::image::Image;
 pub use self::removal::{removable, remove};
+use crate::cluster::Cluster;
 use crate::guests::{Guest, guests};
 use crate::installation::Installation;
 use crate::report::{say, warn};
@@ -23,6 +24,20 @@ use crate::{access, outputs};
 pub fn name(installation: &Installation) -> Option<String> {
     let settings = &installation.settings;
     settings.has("template").then(|| Image::of(settings).ok()).flatten().map(|image| image.name)
+}
+
+/// A proposal leaves out the template where it could not be made, and says why.
+pub fn can_be_proposed(cluster: &Cluster) -> bool {
+    let usable = check_version(cluster).and_then(|()| image::debians_checksum(&cluster.local));
+    usable.inspect_err(|error| warn(format!("no VM template is proposed: {error:#}"))).is_ok()
+}
+
+fn check_version(&Cluster { version, .. }: &Cluster) -> Result<()> {
+    ensure!(
+        version >= FIRST_WITH_IMPORT,
+        "Proxmox VE {version} cannot download a disk image: upgrade it to {FIRST_WITH_IMPORT}, or go without --template"
+    );
+    Ok(())
 }
 
 /// The checksum of the image that Pontoon made this VM from, if it did.
@@ -106,11 +121,8 @@ pub fn check(installation: &Installation) -> Result<()> {
     if !installation.settings.has("template") {
         return Ok(());
     }
-    let (image, version) = (Image::of(&installation.settings)?, installation.cluster.version);
-    ensure!(
-        version >= FIRST_WITH_IMPORT,
-        "Proxmox VE {version} cannot download a disk image: upgrade it to {FIRST_WITH_IMPORT}, or go without --template"
-    );
+    check_version(&installation.cluster)?;
+    let image = Image::of(&installation.settings)?;
     let Some((host, storage)) = pending(installation, &image)?.into_iter().next() else { return Ok(()) };
     let storages = installation.api.call(async |client| client.storages(&host).await)?;
     if let Some(own) =

@@ -1,9 +1,10 @@
 //! The checks of Proxmox that `pontoon-ccm doctor` and `pontoon-capi doctor` share. Nothing here changes
 //! anything.
 //!
-//! This file checks the URLs, the version and the quorum. `privileges` checks the token, and `network` the
-//! bridges.
+//! This file checks the URLs, the version and the quorum. `privileges` checks what the token lacks, `excess`
+//! what it should not have, and `network` the bridges.
 
+mod excess;
 mod network;
 mod privileges;
 
@@ -15,7 +16,9 @@ pub use self::{
     network::{HostNetworks, NicAttachment},
     privileges::RequiredPrivileges,
 };
-use crate::{Client, ClusterStatus, Error, ErrorKind, Inventory, Settings, Tls, Version};
+use crate::{
+    Client, ClusterStatus, Error, ErrorKind, Inventory, Settings, Tls, Version, access::Permissions,
+};
 
 /// This is shorter than usual, because a person is waiting for the answer.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -52,11 +55,12 @@ impl Finding {
     }
 }
 
-/// A Proxmox cluster that answers, with its version and inventory.
+/// A Proxmox cluster that answers, with its version, its inventory and the token's privileges.
 pub struct ProxmoxCluster {
     pub client: Client,
     pub version: Version,
     pub inventory: Inventory,
+    pub permissions: Permissions,
 }
 
 struct UrlProbe {
@@ -67,8 +71,9 @@ struct UrlProbe {
 
 impl ProxmoxCluster {
     pub async fn read(client: Client) -> Result<Self, Error> {
-        let (version, inventory) = futures::try_join!(client.version(), client.inventory())?;
-        Ok(Self { client, version, inventory })
+        let (version, inventory, permissions) =
+            futures::try_join!(client.version(), client.inventory(), client.permissions())?;
+        Ok(Self { client, version, inventory, permissions })
     }
 
     /// Tries each URL by itself, since failing over would hide one that is wrong.
@@ -104,7 +109,10 @@ impl ProxmoxCluster {
         }
         let inventory = client.inventory().await;
         let inventory = inventory.map_err(|error| findings.push(Finding::of_error("hosts", &error))).ok()?;
-        Some(Self { client: client.clone(), version: *version, inventory })
+        let permissions = client.permissions().await;
+        let permissions =
+            permissions.map_err(|error| findings.push(Finding::of_error(privileges::CHECK, &error))).ok()?;
+        Some(Self { client: client.clone(), version: *version, inventory, permissions })
     }
 }
 

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 
 use super::{Finding, ProxmoxCluster};
+use crate::access::{Controller, HAND_MADE_POOL, Names};
 
-const CHECK: &str = "privileges";
+pub(super) const CHECK: &str = "privileges";
 /// On these, a privilege is of use only if it propagates.
 const PARENT_PATHS: [&str; 3] = ["/vms", "/nodes", "/pool"];
 
@@ -68,18 +69,29 @@ fn pveum(principal: &str, path: &str, privileges: &BTreeSet<&str>) -> String {
     let privileges = privileges.iter().copied().collect::<Vec<_>>().join(" ");
     let digest = ring::digest::digest(&ring::digest::SHA256, privileges.as_bytes());
     let role = format!("Pontoon-{}", hex::encode(&digest.as_ref()[..4]));
+    let new_pool = match path.strip_prefix("/pool/") {
+        Some(HAND_MADE_POOL) => format!("pveum pool add {HAND_MADE_POOL}; "),
+        _ => String::new(),
+    };
+    format!(
+        "{new_pool}pveum role add {role} --privs {}; {}",
+        quoted(&privileges),
+        grant_command(principal, path, &role)
+    )
+}
+
+pub(super) fn grant_command(principal: &str, path: &str, role: &str) -> String {
     // A token with separated privileges has only what its user has too.
     let grantees = match principal.rsplit_once('!') {
         Some(("root@pam", _)) => format!("--tokens {}", quoted(principal)),
         Some((user, _)) => format!("--users {} --tokens {}", quoted(user), quoted(principal)),
         None => format!("--users {}", quoted(principal)),
     };
-    let (privileges, path) = (quoted(&privileges), quoted(path));
-    format!("pveum role add {role} --privs {privileges}; pveum acl modify {path} --roles {role} {grantees}")
+    format!("pveum acl modify {} --roles {role} {grantees}", quoted(path))
 }
 
 /// These lines are pasted into root's shell.
-fn quoted(word: &str) -> String {
+pub(super) fn quoted(word: &str) -> String {
     match word.chars().all(|c| c.is_ascii_alphanumeric() || "/@._-".contains(c)) {
         true => word.into(),
         false => format!("'{}'", word.replace('\'', r"'\''")),
@@ -102,38 +114,42 @@ impl ProxmoxCluster {
         checked.await.unwrap_or_else(|error| vec![Finding::of_error(CHECK, &error)])
     }
 
-    /// The CCM's token must read, and should do no more. It may be limited to some guests, such as a pool's.
-    pub async fn check_ccm_token(&self) -> Vec<Finding> {
-        let listed = || self.inventory.guests.first().map(|guest| format!("/vms/{}", guest.vmid));
-        let mut requirements = vec![
-            RequiredPrivileges::new(
-                "/",
-                "Sys.Audit",
-                "see the quorum, which a proof that a VM is gone needs",
-            ),
-            RequiredPrivileges::new("/vms", "VM.Audit", "read the guests").or_on(listed()),
-        ];
-        if only_reads(self.version.agent_privilege()) {
-            requirements.push(self.guest_agent_privileges("/vms").or_on(listed()));
+    /// The CCM's token must read its nodes' guests, and should do no more. `pools` are those that the provider puts
+    /// them in, if that is known.
+    pub async fn check_ccm_token(&self, pools: &BTreeSet<String>) -> Vec<Finding> {
+        let mut requirements = vec![RequiredPrivileges::new(
+            "/",
+            "Sys.Audit",
+            "see the quorum, which a proof that a VM is gone needs",
+        )];
+        let mut require = |path: String, others: Vec<String>| {
+            if only_reads(self.version.agent_privilege()) {
+                requirements.push(self.guest_agent_privileges(&path).or_on(others.clone()));
+            }
+            requirements.push(RequiredPrivileges::new(path, "VM.Audit", "read the guests").or_on(others));
+        };
+        for pool in pools {
+            require(format!("/pool/{pool}"), vec!["/vms".into()]);
+        }
+        if pools.is_empty() {
+            require(format!("/pool/{}", self.permissions.named_pool()), self.other_readable_paths());
         }
         let mut findings = self.check_privileges(&requirements).await;
-        let mut writes = BTreeSet::new();
-        for path in ["/".into(), "/vms".into()].into_iter().chain(listed()) {
-            // `check_privileges` has reported a failure of this call.
-            let held = self.client.privileges(&path).await.unwrap_or_default();
-            writes.extend(held.into_keys().filter(|name| !only_reads(name)));
-        }
-        if !writes.is_empty() {
-            findings.push(Finding::warning(
-                CHECK,
-                format!(
-                    "this token goes to the workload cluster, and has {}, with which it can do more than read",
-                    Vec::from_iter(writes).join(", ")
-                ),
-                "run setup-proxmox again if it made the token, or else give the CCM a token of its own, which can only read",
-            ));
-        }
+        findings.extend(self.check_excess(Controller::Ccm).await);
         findings
+    }
+
+    /// A token that was made by hand may be for any pool, or for single guests.
+    fn other_readable_paths(&self) -> Vec<String> {
+        let mut paths = vec!["/vms".into()];
+        if Names::of_token(self.permissions.principal()).is_none() {
+            let readable = self.permissions.iter().filter(|(_, privilege, _)| *privilege == "VM.Audit");
+            paths.extend(
+                readable.map(|(path, ..)| path.into()).find(|path: &String| path.starts_with("/pool/")),
+            );
+            paths.extend(self.inventory.guests.first().map(|guest| format!("/vms/{}", guest.vmid)));
+        }
+        paths
     }
 
     pub fn guest_agent_privileges(&self, path: &str) -> RequiredPrivileges {

@@ -27,6 +27,7 @@ mod proxmox;
 mod responder;
 mod sandbox;
 mod settings;
+pub mod tokens;
 mod traffic;
 mod vm;
 mod wait;

@@ -156,6 +156,11 @@ pub enum Layout {
 }
 
 impl Layout {
+    /// The nodes' bridge, as Proxmox names it.
+    pub fn proxmox_bridge(self) -> &'static str {
+        if self == Self::Flat { PROXMOX_BRIDGE } else { PROXMOX_VNET }
+    }
+
     /// A place on the nodes' network.
     pub const fn inside(self, number: u16) -> AddressPair {
         match self {

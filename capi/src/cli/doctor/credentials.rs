@@ -1,9 +1,12 @@
 //! Checks that the credentials in a cluster's three Secrets work.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use jiff::Timestamp;
 use pontoon_manager::doctor::AgentSummary;
 use pontoon_proto::v1::{AgentStatus, Empty};
+use pontoon_proxmox::access::Controller;
 use pontoon_proxmox::doctor::ProxmoxCluster;
 
 use super::{DoctorRun, GIVE_SECRET, qualified};
@@ -13,7 +16,7 @@ use crate::connections::CredentialText;
 const CORRECT_SECRET: &str = "correct the Secret";
 
 impl DoctorRun<'_> {
-    pub(super) async fn connect(&mut self, text: Result<CredentialText>) -> Option<ProxmoxCluster> {
+    async fn connect(&mut self, text: Result<CredentialText>) -> Option<ProxmoxCluster> {
         let text = self.or_report("credentials", text, GIVE_SECRET)?;
         let settings =
             self.or_report("credentials", text.settings().map_err(anyhow::Error::from), CORRECT_SECRET)?;
@@ -23,14 +26,26 @@ impl DoctorRun<'_> {
         proxmox
     }
 
-    pub(super) async fn check_ccm_token(&mut self, namespace: Option<&str>, name: &str) {
+    /// Connects with the provider's token, and checks that it has no more than it needs.
+    pub(super) async fn connect_provider(&mut self, text: Result<CredentialText>) -> Option<ProxmoxCluster> {
+        let proxmox = self.connect(text).await?;
+        self.add_findings(proxmox.check_excess(Controller::Provider).await);
+        Some(proxmox)
+    }
+
+    pub(super) async fn check_ccm_token(
+        &mut self,
+        namespace: Option<&str>,
+        name: &str,
+        pools: &BTreeSet<String>,
+    ) {
         self.report.section(format!("Proxmox, for the CCM, with the Secret {}", qualified(namespace, name)));
         let secret = self.objects.secret(namespace, name).await;
         let Some(proxmox) = self.connect(secret.map(|secret| CredentialText::from_secret(&secret))).await
         else {
             return;
         };
-        self.add_findings(proxmox.check_ccm_token().await);
+        self.add_findings(proxmox.check_ccm_token(pools).await);
     }
 
     pub(super) async fn check_agents(&mut self, namespace: Option<&str>, name: &str, pool: Option<&str>) {

@@ -11,7 +11,6 @@ use crate::machine::plan::default_iso_storage;
 
 pub const ADD_ISO_STORAGE: &str = "give the ISOs a storage of their own, as setup-proxmox does: run \
     `pvesm add dir pontoon-iso --path /var/lib/pontoon-iso --content iso`, set isoStorage to it, and run the doctor again";
-const GUEST_DATA: [&str; 3] = ["backup", "images", "rootdir"];
 
 pub struct IsoStorages<'a> {
     inventory: &'a Inventory,
@@ -36,7 +35,7 @@ impl<'a> IsoStorages<'a> {
     }
 
     fn is_safe_to_advise(&self, storage: &Storage) -> bool {
-        self.may(storage, "Datastore.Allocate") || !GUEST_DATA.iter().any(|content| storage.holds(content))
+        self.may(storage, "Datastore.Allocate") || !storage.holds_guest_data()
     }
 
     /// The storage that the provider would choose, or else the one that the token should be granted.

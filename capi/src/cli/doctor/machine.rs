@@ -7,7 +7,6 @@ use pontoon_proxmox::doctor::{Finding, HostNetworks, NicAttachment, ProxmoxClust
 use pontoon_proxmox::{Guest, GuestConfig, Storage, VolumeId};
 
 use super::{iso_storage, mappings};
-use crate::cli::add_content;
 use crate::machine::plan::query::Blocked;
 use crate::machine::plan::{addressing, hardware, template};
 
@@ -18,12 +17,18 @@ const CORRECT_TEMPLATE: &str = "correct the PVEMachineTemplate";
 
 /// What every machine needs, whatever its template.
 pub fn common_requirements(proxmox: &ProxmoxCluster, pool: Option<&str>) -> Vec<RequiredPrivileges> {
-    let in_pool = || pool.map(|pool| format!("/pool/{pool}"));
     let hosts = proxmox.inventory.hosts.first().map(|host| format!("/nodes/{}", host.name));
     vec![
         RequiredPrivileges::new("/", "Sys.Audit", "see the quorum"),
         RequiredPrivileges::new("/nodes", "Sys.Audit", "see the hosts' memory").or_on(hosts),
-        RequiredPrivileges::new("/vms", MAKE_VMS, "make and destroy VMs").or_on(in_pool()),
+        RequiredPrivileges::new(
+            "/vms",
+            "VM.Audit",
+            "count the memory of other guests when it chooses a host",
+        )
+        .optional(),
+        RequiredPrivileges::new(proxmox.permissions.path_for_vms(pool), MAKE_VMS, "make and destroy VMs")
+            .or_on(["/vms".into()]),
     ]
 }
 
@@ -71,8 +76,10 @@ impl<'a> MachineTemplateCheck<'a> {
         check.findings
     }
 
-    fn require_on_vms(&mut self, required: RequiredPrivileges) {
-        self.requirements.push(required.or_on(self.spec.pool.iter().map(|pool| format!("/pool/{pool}"))));
+    /// `required` is given the path of the machines' pool.
+    fn require_on_vms(&mut self, required: impl FnOnce(&str) -> RequiredPrivileges) {
+        let path = self.proxmox.permissions.path_for_vms(self.spec.pool.as_deref());
+        self.requirements.push(required(&path).or_on(["/vms".into()]));
     }
 
     /// A missing pool is made, after the missing pools that hold it.
@@ -80,13 +87,13 @@ impl<'a> MachineTemplateCheck<'a> {
         let required = |pool, purpose| {
             RequiredPrivileges::new(format!("/pool/{pool}"), "Pool.Audit Pool.Allocate", purpose)
         };
-        self.requirements.push(required(pool, "use the pool"));
         let listed = match self.proxmox.client.pools().await {
             Ok(listed) => listed,
             Err(error) => return self.findings.push(Finding::of_error("privileges", &error)),
         };
         let exists = |pool: &str| listed.iter().any(|listed| listed == pool);
         if !exists(pool) {
+            self.requirements.push(required(pool, "find or make the pool"));
             let parents = pool.rmatch_indices('/').map(|(end, _)| &pool[..end]);
             let unseen = parents.take_while(|parent| !exists(parent));
             self.requirements.extend(unseen.map(|parent| required(parent, "find or make the pool's parent")));
@@ -175,7 +182,7 @@ impl<'a> MachineTemplateCheck<'a> {
 
     /// Returns the configuration of a usable copy of the template.
     async fn check_template(&mut self) -> Option<GuestConfig> {
-        let copies = template::copies(self.spec, &self.proxmox.inventory);
+        let copies = template::copies(self.spec, &self.proxmox.inventory, &self.proxmox.permissions);
         let copies =
             copies.map_err(|blocked| self.report_blocked("template", blocked, MAKE_TEMPLATE)).ok()?;
         let mut usable = None;
@@ -194,11 +201,9 @@ impl<'a> MachineTemplateCheck<'a> {
             return Some(config);
         }
         match self.spec.full {
-            true => self.require_on_vms(RequiredPrivileges::new(
-                "/vms",
-                "VM.Migrate",
-                "move a clone to a host without the template",
-            )),
+            true => self.require_on_vms(|path| {
+                RequiredPrivileges::new(path, "VM.Migrate", "move a clone to a host without the template")
+            }),
             false => {
                 let remedy =
                     "a linked clone stays with its template: use `template create --each-node`, or set full";
@@ -231,15 +236,15 @@ impl<'a> MachineTemplateCheck<'a> {
             Ok(_) => self.findings.push(Finding::ok("template", format!("template {vmid} is on {host}"))),
             Err(blocked) => self.report_blocked("template", blocked, CORRECT_TEMPLATE),
         }
-        self.requirements.push(
-            RequiredPrivileges::new("/vms", "VM.Clone", "clone the template").or_on([format!("/vms/{vmid}")]),
-        );
+        self.requirements.push(RequiredPrivileges::new(
+            format!("/vms/{vmid}"),
+            "VM.Clone",
+            "clone the template",
+        ));
         if config.disks().iter().any(|disk| disk.is_cloud_init()) {
-            self.require_on_vms(RequiredPrivileges::new(
-                "/vms",
-                "VM.Config.Cloudinit",
-                "remove the template's cloud-init drive",
-            ));
+            self.require_on_vms(|path| {
+                RequiredPrivileges::new(path, "VM.Config.Cloudinit", "remove the template's cloud-init drive")
+            });
         }
         // Cloning needs the template's own bridges, even those that the machine will not use.
         for nic in config.nics() {
@@ -299,7 +304,7 @@ impl<'a> MachineTemplateCheck<'a> {
         // Content types are the same on every host.
         if let Some(storage) = places.iter().find(|storage| !storage.holds(content)) {
             let message = format!("storage {name} does not take the content type {content}");
-            let remedy = format!("choose another, or {}", add_content(storage, content));
+            let remedy = format!("choose another, or {}", storage.how_to_add(content));
             return self.findings.push(Finding::failure("storage", message, remedy));
         }
         let is_on = |host: &str| places.iter().any(|storage| storage.host == host && storage.available);
@@ -317,7 +322,8 @@ impl<'a> MachineTemplateCheck<'a> {
     /// Without the template, only what the spec itself says can be checked.
     fn check_device(&mut self, device: &NetworkDevice, template: Option<&GuestConfig>) {
         if device.dhcp4 || device.dhcp6 {
-            self.require_on_vms(self.proxmox.guest_agent_privileges("/vms"));
+            let proxmox = self.proxmox;
+            self.require_on_vms(|path| proxmox.guest_agent_privileges(path));
         }
         let (networks, unknown, nic) = (self.networks, GuestConfig::default(), &device.name);
         let bridge = match hardware::bridge(device, template.unwrap_or(&unknown)) {

@@ -6,7 +6,7 @@ mod iso_storage;
 mod machine;
 mod mappings;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -107,17 +107,20 @@ impl DoctorRun<'_> {
             if !connected.contains_key(&key) {
                 connected.insert(key.clone(), self.connect_as_provider(namespace.as_deref(), key.1).await);
             }
+            let mut pools = BTreeSet::new();
             if let Some(Some(proxmox)) = connected.get(&key) {
                 let is_alone = clusters.iter().filter(|other| other.namespace() == namespace).count() == 1;
                 let own: Vec<_> =
                     templates.iter().filter(|template| belongs_to(template, cluster, is_alone)).collect();
                 self.check_machine_templates(proxmox, cluster, &own).await;
+                let named = own.iter().map(|template| template.spec.template.spec.pool.clone());
+                pools.extend(named.filter_map(|pool| pool.or_else(|| proxmox.permissions.own_pool())));
             }
             if let Some(agents) = &cluster.spec.load_balancer {
                 self.check_agents(namespace.as_deref(), &agents.credentials_ref.name, agents.pool()).await;
             }
             if let Some(ccm) = &cluster.spec.cloud_controller_manager {
-                self.check_ccm_token(namespace.as_deref(), &ccm.credentials_ref.name).await;
+                self.check_ccm_token(namespace.as_deref(), &ccm.credentials_ref.name, &pools).await;
             }
         }
     }
@@ -126,23 +129,27 @@ impl DoctorRun<'_> {
     async fn check_installation(&mut self) {
         self.report.section(format!("Proxmox, with {PROXMOX_SECRET} or the PROXMOX_* variables"));
         let text = self.objects.default_credentials().await;
-        if let Some(proxmox) = self.connect(text).await {
+        let mut pools = BTreeSet::new();
+        if let Some(proxmox) = self.connect_provider(text).await {
+            pools.extend(proxmox.permissions.own_pool());
             self.add_findings(proxmox.check_privileges(&common_requirements(&proxmox, None)).await);
-            let templates = proxmox.inventory.guests.iter().filter(|guest| guest.template).count();
+            let templates = proxmox.inventory.guests.iter().filter(|guest| guest.template);
+            let templates =
+                templates.filter(|it| proxmox.permissions.may_on_guest(it.vmid, "VM.Clone")).count();
             self.add_findings([match templates {
                 0 => Finding::warning(
                     "template",
-                    "there is no template",
+                    "there is no template that the token may clone",
                     "make one with `pontoon-capi template create`",
                 ),
-                _ => Finding::ok("template", format!("templates that the token may see: {templates}")),
+                _ => Finding::ok("template", format!("templates that the token may clone: {templates}")),
             }]);
         }
         if self.has_secret(AGENTS_SECRET).await {
             self.check_agents(None, AGENTS_SECRET, None).await;
         }
         if self.has_secret(CCM_SECRET).await {
-            self.check_ccm_token(None, CCM_SECRET).await;
+            self.check_ccm_token(None, CCM_SECRET, &pools).await;
         }
     }
 
@@ -170,11 +177,11 @@ impl DoctorRun<'_> {
                 );
                 return None;
             };
-            return self.connect(Ok(text)).await;
+            return self.connect_provider(Ok(text)).await;
         };
         self.report.section(format!("Proxmox, with the Secret {}", qualified(namespace, name)));
         let secret = self.objects.secret(namespace, name).await;
-        self.connect(secret.map(|secret| CredentialText::from_secret(&secret))).await
+        self.connect_provider(secret.map(|secret| CredentialText::from_secret(&secret))).await
     }
 
     async fn check_machine_templates(

@@ -73,6 +73,7 @@ impl MachineReconciler<'_> {
             (Query::Privileges(path), ..) => {
                 _ = observed.privileges.insert(path.clone(), proxmox.privileges(&path).await?)
             }
+            (Query::Permissions, ..) => observed.permissions = Some(proxmox.permissions().await?),
             (Query::Bridges(host), ..) => {
                 let bridges = proxmox.bridges(&host).await;
                 observed

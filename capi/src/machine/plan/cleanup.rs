@@ -68,7 +68,7 @@ pub fn reserve_vmid(input: PlanInput, vm: &Vm) -> Planned<Option<Action>> {
     let options = Params::new()
         .set("name", hostname(&record.machine))
         .set("description", description)
-        .maybe("pool", input.object.spec.pool.as_ref());
+        .maybe("pool", input.pool()?);
     let call = TaskCall::Reserve(GuestRef::vm(host, vm.vmid), options);
     tasks::start(input, Box::new(record.clone()), vm.vmid, call).map(Some)
 }

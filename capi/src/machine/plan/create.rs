@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use kube::ResourceExt;
 use pontoon_capi_api::PveMachineSpec;
+use pontoon_proxmox::conventions::CSI_VMID;
 use pontoon_proxmox::{CloneSpec, GuestRef, Storage, VmId, cluster_id_with_hosts, is_same_cluster};
 
 use super::action::{Action, TaskCall};
@@ -15,12 +16,10 @@ use super::query::{Planned, Query, StorageRef, wait, wait_until};
 use super::tasks::record_failed_creation;
 use super::{addressing, cleanup, hardware, placement, tasks};
 use crate::nocloud::hostname;
-use crate::records::machine::{Placement, Stage, Vm};
+use crate::records::machine::{MachineRecord, Placement, Stage, Vm};
 use crate::report::Reason;
 use crate::settings::after;
 
-/// The CSI plugin names its volumes after this VMID, so destroying a VM that had it would destroy them.
-pub const CSI_VMID: u32 = 9999;
 /// For how long after a lock timeout a storage takes one clone at a time.
 const CONTENDED_FOR: Duration = Duration::from_secs(600);
 
@@ -65,6 +64,7 @@ pub fn plan(input: PlanInput) -> Planned<Action> {
     );
     let (spec, storages) =
         (&object.spec, &input.observed.inventory.as_ref().ok_or(Query::Inventory)?.storages);
+    let pool = input.pool()?;
     let call = match template {
         Some(template) => {
             let clone = CloneSpec {
@@ -72,14 +72,16 @@ pub fn plan(input: PlanInput) -> Planned<Action> {
                 storage: clone_storage,
                 format: clone_format(spec, storages, &placement).map(String::from),
                 target: Some(first_host.clone()),
-                pool: spec.pool.clone(),
+                pool,
                 ..CloneSpec::new(vmid, name, description)
             };
             TaskCall::Clone(template, clone)
         }
         None => {
-            let options =
-                hardware::for_new_vm(spec, storages).set("name", name).set("description", description);
+            let options = hardware::for_new_vm(spec, storages)
+                .set("name", name)
+                .set("description", description)
+                .maybe("pool", pool);
             TaskCall::Create(GuestRef::vm(&first_host, vmid), options)
         }
     };
@@ -165,6 +167,7 @@ fn choose_vmid(input: PlanInput, placement: &Placement) -> Planned<VmId> {
             Err(error) => return wait(Reason::ProxmoxError, error),
         }
     }
+    let start = start.max(vmid_of_hidden_volume(input.record).map_or(0, |vmid| vmid.saturating_add(1)));
     let candidates = (start..=end).filter(|id| *id != CSI_VMID).filter_map(|id| VmId::new(id).ok());
     for vmid in candidates.filter(|vmid| !taken.contains(vmid)) {
         if input.observed.next_vmid == Some(vmid)
@@ -177,6 +180,13 @@ fn choose_vmid(input: PlanInput, placement: &Placement) -> Planned<VmId> {
         Reason::NoFreeVMID,
         format!("every VMID from {start} to {end} has a guest or a volume: widen vmIDRange"),
     )
+}
+
+/// A token that is scoped to a pool sees no volume that an earlier guest has left. Proxmox numbers disks around
+/// such a volume, but a cloud-init drive has only one possible name, so the clone fails and names it.
+fn vmid_of_hidden_volume(record: &MachineRecord) -> Option<u32> {
+    let message = record.failed_creation.as_ref().map(|it| &it.message).filter(|it| it.contains("exists"))?;
+    message.split_once("-cloudinit")?.0.rsplit_once("vm-")?.1.parse().ok()
 }
 
 /// Checks what the creation has made, once its task has ended without a known failure.

@@ -3,36 +3,26 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use pontoon_capi_api::{Firmware, NetworkDevice, PveMachineSpec};
+use pontoon_proxmox::conventions::{DEFAULT_HARDWARE, tag_set};
 use pontoon_proxmox::{Disk, GuestConfig, Params, Properties, Storage, VolumeId};
 
 use super::query::{Planned, wait};
-use super::template::tag_set;
 use crate::report::Reason;
 
 const GIB: u64 = 1 << 30;
 const EMPTY_DRIVE: &str = "none,media=cdrom";
 const BOOT_ISO_DRIVE: &str = "ide2";
 const NIC_MODELS: [&str; 5] = ["virtio", "e1000", "e1000e", "rtl8139", "vmxnet3"];
-/// For whatever neither the spec nor the template says. Proxmox's own defaults suit no current Linux:
-/// RHEL 9 needs x86-64-v2, cloud kernels lack the LSI driver, and Debian's images panic with no serial port.
-pub const DEFAULTS: [(&str, &str); 5] = [
-    ("cpu", "x86-64-v2-AES"),
-    ("scsihw", "virtio-scsi-single"),
-    ("serial0", "socket"),
-    ("agent", "1"),
-    ("ostype", "l26"),
-];
 
 /// Just enough to make a VM that boots an ISO. The rest is configured as for a clone.
 pub fn for_new_vm(spec: &PveMachineSpec, storages: &[Storage]) -> Params {
     let volume = spec.boot_volume();
     let disk = volume.and_then(|volume| volume.disk.as_deref()).unwrap_or("scsi0");
     let size = volume.map_or(1, |volume| volume.size_gb);
-    Params::from_iter(DEFAULTS)
+    Params::from_iter(DEFAULT_HARDWARE)
         .maybe(disk, spec.storage.as_ref().map(|storage| allocation(spec, storages, storage, size)))
         .maybe(BOOT_ISO_DRIVE, spec.boot_iso.as_ref().map(|image| format!("{image},media=cdrom")))
         .set("boot", boot_order(spec, disk))
-        .maybe("pool", spec.pool.as_ref())
 }
 
 /// The spec's format, if the storage takes it.
@@ -154,7 +144,8 @@ pub fn configure(
 ) -> Planned<Params> {
     let boot = boot_disk(spec, config)?;
     let boot_storage = boot.volume.as_ref().map(|volume| volume.storage.as_str()).unwrap_or_default();
-    let mut changes = Params::from_iter(DEFAULTS.into_iter().filter(|(key, _)| config.get(key).is_none()));
+    let mut changes =
+        Params::from_iter(DEFAULT_HARDWARE.into_iter().filter(|(key, _)| config.get(key).is_none()));
 
     let count = |key| config.get(key).unwrap_or("1").parse().ok();
     for (key, wanted) in [("sockets", spec.num_sockets), ("cores", spec.num_cores)] {

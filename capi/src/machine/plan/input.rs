@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use pontoon_capi_api::upstream::{ClaimedAddressSpec, Cluster, Machine, is_deleting};
 use pontoon_capi_api::{PveCluster, PveMachine};
+use pontoon_proxmox::access::Permissions;
 use pontoon_proxmox::{
     ClusterStatus, GuestConfig, GuestRef, GuestStatus, Interface, Inventory, TaskStatus, Upid, VmId, Volume,
 };
@@ -109,6 +110,7 @@ pub struct Observations {
     pub templates: BTreeMap<VmId, pontoon_proxmox::Result<GuestConfig>>,
     pub bridges: BTreeMap<String, pontoon_proxmox::Result<Vec<String>>>,
     pub privileges: BTreeMap<String, BTreeMap<String, bool>>,
+    pub permissions: Option<Permissions>,
     pub task_log: Option<Vec<String>>,
     pub volumes: BTreeMap<StorageRef, pontoon_proxmox::Result<VolumeList>>,
     pub next_vmid: Option<VmId>,
@@ -138,6 +140,18 @@ impl<'a> PlanInput<'a> {
 
     pub fn may(&self, path: String, privilege: &str) -> Planned<bool> {
         Ok(self.observed.privileges.get(&path).ok_or(Query::Privileges(path))?.contains_key(privilege))
+    }
+
+    pub fn permissions(&self) -> Planned<&'a Permissions> {
+        Ok(self.observed.permissions.as_ref().ok_or(Query::Permissions)?)
+    }
+
+    /// The resource pool for a new VM: the spec's, or else the token's own.
+    pub fn pool(&self) -> Planned<Option<String>> {
+        match &self.object.spec.pool {
+            Some(pool) => Ok(Some(pool.clone())),
+            None => Ok(self.permissions()?.own_pool()),
+        }
     }
 
     pub fn power(&self, guest: &GuestRef) -> Planned<&'a GuestStatus> {

@@ -28,7 +28,6 @@ pub mod template;
 #[cfg(test)]
 mod tests;
 
-pub use create::CSI_VMID;
 pub use dead_host::offline_host;
 pub use ownership::{Ownership, ownership_of};
 pub use placement::default_iso_storage;

@@ -92,7 +92,7 @@ pub fn locked_stub<T>(host: &str, vmid: VmId) -> Planned<T> {
         Reason::LockedStub,
         format!(
             "VM {vmid} is an unfinished clone, which an API token cannot remove. If no task is still making it, \
-             run on {host}: qm unlock {vmid} && qm destroy {vmid}"
+             run on {host}: qm unlock {vmid} && qm destroy {vmid}. `pvesm list STORAGE --vmid {vmid}` then shows any disk that is left"
         ),
     )
 }

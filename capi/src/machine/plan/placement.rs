@@ -86,7 +86,11 @@ pub fn choose(input: PlanInput) -> Planned<PlacementDecision> {
         input.other_machines.iter().filter_map(|other| Some((*other, other.record.as_ref()?.vm.as_ref()?)));
     let neighbors = vms.filter(|(_, vm)| is_same_cluster(&vm.proxmox_cluster, status)).collect();
     let context = PlacementContext { input, spec, machine, cluster, inventory, proxmox_cluster, neighbors };
-    let copies = if spec.boot_iso.is_some() { Vec::new() } else { template::copies(spec, inventory)? };
+    let copies = if spec.boot_iso.is_some() {
+        Vec::new()
+    } else {
+        template::clonable_copies(spec, inventory, input.permissions()?)?
+    };
 
     let mut hosts: Vec<_> = inventory.hosts.iter().collect();
     hosts.sort_by_cached_key(|host| {

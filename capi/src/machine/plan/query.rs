@@ -36,6 +36,8 @@ pub enum Query {
     Bridges(String),
     /// The token's privileges on a path.
     Privileges(String),
+    /// All that the token holds.
+    Permissions,
     TaskLog(Upid),
     Volumes(StorageRef),
     NextVmId,

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use pontoon_capi_api::PveMachine;
+use pontoon_proxmox::access::Permissions;
 use pontoon_proxmox::{
     ClusterStatus, Guest, GuestConfig, GuestKind, GuestStatus, Host, Inventory, Power, Storage, Upid, VmId,
 };
@@ -165,6 +166,9 @@ impl Fixture {
             Query::Privileges(path) => {
                 let held = ["Datastore.AllocateTemplate", "Datastore.Allocate"];
                 observed.privileges.insert(path, held.map(|name| (name.into(), true)).into());
+            }
+            Query::Permissions => {
+                observed.permissions = Some(Permissions::new("a@pve!t", [("/", "VM.Clone", true)]))
             }
             Query::NextVmId => observed.next_vmid = Some(vmid(100)),
             Query::VmIdFree(vmid) => _ = observed.free_vmids.insert(vmid, true),

@@ -14,6 +14,7 @@ mod dead_host;
 mod deletion;
 mod fault_injector;
 mod joining;
+mod least_privilege;
 mod leftovers;
 mod moving;
 mod placement;

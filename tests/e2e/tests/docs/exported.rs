@@ -7,7 +7,9 @@ use std::panic::AssertUnwindSafe;
 use anyhow::{Result, ensure};
 use futures::FutureExt;
 use pontoon_e2e::{Services, read, wait_for};
+use pontoon_lab::tokens::INSTALLATION;
 use pontoon_lab::{Lab, Options};
+use pontoon_proxmox::access::Controller;
 use pontoon_simulator::{Fault, Grant};
 use regex::Regex;
 use serde_json::json;
@@ -16,8 +18,6 @@ use tokio::sync::OnceCell;
 use crate::manual::files;
 
 const AGENT_PORT: u16 = 9100;
-const CCM_TOKEN: &str = "kubernetes@pve!ccm";
-const PROVIDER_TOKEN: &str = "kubernetes@pve!capi";
 
 pub struct Sample {
     pub name: String,
@@ -163,9 +163,9 @@ async fn collect() -> Result<Vec<Page>> {
 /// Makes a Service, a cluster and a machine, and has a call of each controller to Proxmox fail.
 async fn exercise(lab: &Lab) -> Result<()> {
     let proxmox = lab.proxmox();
-    proxmox.grant(CCM_TOKEN, Grant::new("/storage", ["Datastore.Audit"]));
-    for token in [CCM_TOKEN, PROVIDER_TOKEN] {
-        proxmox.inject(Fault::refuse(500, "out of order").by(token).times(1));
+    proxmox.grant(&INSTALLATION.user(Controller::Ccm), Grant::new("/storage", ["Datastore.Audit"]));
+    for token in Controller::ALL.map(|controller| INSTALLATION.token(controller)) {
+        proxmox.inject(Fault::refuse(500, "out of order").by(&token).times(1));
     }
 
     let [cert, key, ca] = lab.client_files().map(read_to_string);

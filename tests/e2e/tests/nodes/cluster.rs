@@ -8,8 +8,10 @@ use std::{
 
 use anyhow::ensure;
 use pontoon_e2e::{CheckedSimulator, wait_for};
+use pontoon_lab::tokens::{self, POOL};
 use pontoon_lab::{ApiServer, Process, binary};
-use pontoon_simulator::{Grant, Guest, GuestSpec, Options, Simulator, Token};
+use pontoon_proxmox::access::Controller;
+use pontoon_simulator::{Guest, GuestSpec, Options, Simulator, Token};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
@@ -105,9 +107,9 @@ impl Cluster {
             .unwrap()
     }
 
-    /// Adds a running guest to `east`.
+    /// Adds a running guest to `east`, in the token's pool.
     pub fn run(&self, spec: GuestSpec) -> Guest {
-        self.pve.add_guest(spec.running())
+        self.pve.add_guest(spec.pool(POOL).running())
     }
 
     /// Registers a Node. Unless it has a name, it gets one that no guest has.
@@ -161,11 +163,13 @@ impl Drop for Cluster {
 /// A Proxmox cluster, and a token with the installer's privileges.
 pub async fn proxmox(options: Options) -> (CheckedSimulator, Token) {
     let pve = CheckedSimulator::start(options).await;
-    let token = pve.add_token(TOKEN, &Grant::for_ccm(pve.version()));
+    let token = pve.add_token(TOKEN, &tokens::grants(Controller::Ccm, pve.version()));
     (pve, token)
 }
 
 /// A VM with a static address.
 pub fn vm(vmid: u32) -> GuestSpec {
-    GuestSpec::vm(vmid, &format!("vm{vmid}")).set("ipconfig0", format!("ip=192.0.2.{}/24", vmid % 250))
+    GuestSpec::vm(vmid, &format!("vm{vmid}"))
+        .set("ipconfig0", format!("ip=192.0.2.{}/24", vmid % 250))
+        .pool(POOL)
 }

@@ -36,12 +36,9 @@ async fn a_stopped_vms_node_is_tainted_from_when_it_is_not_ready_until_it_is_aga
 #[tokio::test]
 async fn with_a_pool_scoped_token_and_the_default_period_a_destroyed_vms_node_is_deleted() {
     let cluster = Cluster::new().await;
-    cluster.pve.revoke(TOKEN, "/");
-    cluster.pve.grant(TOKEN, Grant::new("/pool/k8s", ["VM.Audit"]));
-    cluster.pve.grant(TOKEN, Grant::new("/", ["Sys.Audit"]));
-    cluster.run(vm(200));
+    cluster.pve.add_guest(vm(200).pool("others").running());
     let _ccm = cluster.ccm_with(&[]);
-    let node = cluster.join(vm(100).pool("k8s")).await;
+    let node = cluster.join(vm(100)).await;
     node.set_ready(false).await;
 
     // Just after a list is the worst moment.
@@ -59,7 +56,6 @@ async fn with_a_pool_scoped_token_and_the_default_period_a_destroyed_vms_node_is
 async fn without_sys_audit_nothing_is_deleted_and_the_warning_says_so() {
     let cluster = Cluster::new().await;
     cluster.pve.revoke(TOKEN, "/");
-    cluster.pve.grant(TOKEN, Grant::new("/vms", ["VM.Audit"]));
     let _ccm = cluster.ccm();
     let node = cluster.join(vm(100)).await;
     node.set_ready(false).await;

@@ -2,14 +2,15 @@
 
 use std::net::TcpListener;
 
-use pontoon_simulator::{Grant, GuestSpec, HostState, Options, Simulator, Version, privileges};
+use pontoon_lab::tokens::{self, INSTALLATION, POOL};
+use pontoon_proxmox::access::Controller;
+use pontoon_simulator::{Grant, GuestSpec, HostState, Options, Simulator, Version};
 use serde_json::{Value, json};
 
 use crate::support::{Diagnosis, Output, Proxmox, TOKEN, program, with_file};
 
 async fn start(options: Options) -> Proxmox {
-    let privileges = privileges::ccm(options.version);
-    Proxmox::start(options, &privileges).await
+    Proxmox::like_installers(options, Controller::Ccm).await
 }
 
 async fn doctor(pve: &Proxmox, changes: Value) -> Diagnosis {
@@ -71,7 +72,9 @@ async fn its_pveum_lines_cure_a_token_that_has_nothing() {
     for (version, lines) in [(Version::V8, 2), (Version::V9, 3)] {
         let pve = Proxmox::start(Options { version, ..Options::standalone() }, &[]).await;
         let before = doctor(&pve, json!({})).await;
-        before.has(&["failed privileges", "Sys.Audit on /,"]).has(&["failed privileges", "VM.Audit on /vms"]);
+        before
+            .has(&["failed privileges", "Sys.Audit on /,"])
+            .has(&["failed privileges", "VM.Audit on /pool/pontoon"]);
         assert_eq!(before.text().contains("VM.GuestAgent.Audit"), version == Version::V9);
         assert_eq!(pve.paste(&before.text()).await, lines);
         doctor(&pve, json!({})).await.has_no("warning").has_no("failed").has(&["ok quorum"]);
@@ -87,8 +90,41 @@ async fn a_token_for_one_pool_is_enough() {
 }
 
 #[tokio::test]
-async fn a_token_that_can_run_commands_in_guests_is_reported() {
-    let options = Options { version: Version::V8, ..Options::standalone() };
-    let pve = Proxmox::start(options, &["Sys.Audit", "VM.Audit", "VM.Monitor"]).await;
-    doctor(&pve, json!({})).await.has(&["warning privileges", "has VM.Monitor", "run setup-proxmox again"]);
+async fn a_token_that_can_run_commands_in_guests_fails() {
+    let pve = start(Options { version: Version::V8, ..Options::standalone() }).await;
+    pve.grant(TOKEN, Grant::new(&format!("/pool/{POOL}"), ["VM.Monitor"]));
+    doctor(&pve, json!({})).await.has(&["failed privileges", "has VM.Monitor on /pool/pontoon-lab"]);
+}
+
+#[tokio::test]
+async fn a_token_that_reads_every_guest_fails_until_its_lines_have_been_pasted() {
+    let pve = Proxmox::start(Options::standalone(), &[]).await;
+    pve.admin("PUT", "/access/acl", &[("path", "/"), ("roles", "PVEAuditor"), ("tokens", TOKEN)]).unwrap();
+    let wide = doctor(&pve, json!({})).await;
+    wide.has(&[
+        "failed privileges",
+        "VM.Audit",
+        "pveum acl delete / --roles PVEAuditor --tokens 'pontoon@pve!test'",
+    ]);
+    pve.paste(&wide.text()).await;
+    pve.paste(&doctor(&pve, json!({})).await.text()).await;
+    doctor(&pve, json!({}))
+        .await
+        .has_no("warning")
+        .has_no("failed")
+        .has(&["ok privileges", "no more than it needs"]);
+}
+
+#[tokio::test]
+async fn the_installers_token_passes_and_with_an_earlier_versions_grant_is_sent_to_the_installer() {
+    let pve = Proxmox::start(Options::standalone(), &[]).await;
+    let token = tokens::install(&pve, "k8s").unwrap().ccm;
+    let credentials = || json!({"token_id": token.id, "token_secret": token.secret});
+    doctor(&pve, credentials()).await.has_no("warning").has_no("failed");
+    let user = INSTALLATION.user(Controller::Ccm);
+    pve.admin("PUT", "/access/acl", &[("path", "/"), ("roles", "Pontoon-lab-CCM"), ("users", &user)])
+        .unwrap();
+    doctor(&pve, credentials())
+        .await
+        .has(&["failed privileges", "setup-proxmox --name lab --restrict-tokens"]);
 }

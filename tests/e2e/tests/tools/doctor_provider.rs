@@ -1,6 +1,7 @@
 //! `pontoon-capi doctor`, on manifests that have not been applied.
 
 use pontoon_lab::clusterctl;
+use pontoon_lab::tokens::{self, POOL};
 use pontoon_simulator::{Grant, GuestSpec, Options, StorageSpec, Version, privileges};
 use serde_json::{Value, json};
 
@@ -25,15 +26,16 @@ pub fn cluster(cluster: Value, machine: Value) -> [Value; 2] {
 }
 
 async fn doctor(pve: &Proxmox, cluster_changes: Value, machine: Value) -> Diagnosis {
-    let secrets =
-        pve.write("secrets.yaml", manifest(&[pve.secret("pontoon-proxmox"), pve.secret("pontoon-ccm")]));
+    let secrets = pve.write("secrets.yaml", manifest(&[pve.secret("pontoon-proxmox"), pve.ccm_secret()]));
     let cluster = pve.write("cluster.yaml", manifest(&cluster(cluster_changes, machine)));
     pve.doctor(&mut with_file(with_file(program("pontoon-capi", "doctor"), "-f", &secrets), "-f", &cluster))
         .await
 }
 
 fn add_template(pve: &Proxmox) {
-    pve.add_guest(GuestSpec::template(9000, "debian").set("ide2", "local-lvm:cloudinit"));
+    pve.add_guest(
+        GuestSpec::template(9000, "debian").set("ide2", "local-lvm:cloudinit").unset("net0").pool(POOL),
+    );
 }
 
 #[tokio::test]
@@ -47,6 +49,8 @@ async fn what_would_keep_a_machine_from_being_made_is_found() {
     pve.add_guest(GuestSpec::vm(100, "plain"));
     pve.edit_host("pve3", |host| host.bridge_mtu = Some(9000));
     pve.edit_host("pve1", |host| host.bridges.push("vmbr1".into()));
+    pve.grant_like_pool("/sdn/zones/localnetwork");
+    pve.add_guest(GuestSpec::template(9001, "foreign"));
 
     let healthy = doctor(&pve, json!({"isoStorage": null}), json!({"pool": null})).await;
     healthy
@@ -62,6 +66,7 @@ async fn what_would_keep_a_machine_from_being_made_is_found() {
     let none = || json!({});
     for (cluster, machine, expected) in [
         (none(), json!({"templateName": "ubuntu"}), &["failed template", "template create"][..]),
+        (none(), json!({"templateName": "foreign"}), &["failed privileges", "VM.Clone on /vms/9001"]),
         (none(), json!({"templateName": null, "templateID": 100}), &["failed template", "qm template 100"]),
         (none(), json!({"disks": {"bootVolume": {"sizeGb": 4}}}), &["failed template", "cannot shrink"]),
         (
@@ -95,9 +100,14 @@ async fn what_would_keep_a_machine_from_being_made_is_found() {
         (none(), json!({"memoryMiB": "many"}), &["failed config", "prod-worker"]),
         (json!({"credentialsRef": null}), none(), &["failed credentials", "no credentialsRef"]),
         (
-            json!({"cloudControllerManager": {"credentialsRef": {"name": "pontoon-ccm"}}}),
+            json!({"cloudControllerManager": {"credentialsRef": {"name": "pontoon-proxmox"}}}),
             none(),
-            &["warning privileges", "VM.Allocate", "can only read"],
+            &["failed privileges", "goes to the workload cluster", "VM.Allocate"],
+        ),
+        (
+            json!({"cloudControllerManager": {"credentialsRef": {"name": "pontoon-ccm"}}}),
+            json!({"pool": "team"}),
+            &["failed privileges", "VM.Audit on /pool/team", "reader@pve"],
         ),
     ] {
         doctor(&pve, cluster, machine).await.has(expected);
@@ -111,7 +121,17 @@ async fn each_privilege_of_the_manual_is_missed_and_its_line_restores_it() {
     add_template(&pve);
     for missing in &all {
         let held: Vec<_> = all.iter().copied().filter(|privilege| privilege != missing).collect();
-        pve.token = pve.add_token(TOKEN, &[Grant::new("/", held)]);
+        let reads =
+            held.iter().filter(|it| it.starts_with("Sys.") || it.starts_with("SDN.") || **it == "VM.Audit");
+        let on_disks = held.iter().filter(|it| ["Datastore.Audit", "Datastore.AllocateSpace"].contains(it));
+        let on_guests = held.iter().filter(|it| it.starts_with("VM.") || it.starts_with("Pool."));
+        let grants = [
+            Grant::new("/", reads.chain(on_disks)),
+            Grant::new("/storage/local", &held),
+            Grant::new("/pool/k8s", on_guests.clone()),
+            Grant::new("/vms/9000", on_guests.chain(&["VM.Audit"])),
+        ];
+        pve.token = pve.add_token(TOKEN, &grants);
         let examine = async || {
             doctor(&pve, json!({"bridge": "vmbr0", "isoStorage": "local"}), json!({"pool": "k8s"})).await
         };
@@ -126,9 +146,12 @@ async fn each_privilege_of_the_manual_is_missed_and_its_line_restores_it() {
 async fn a_custom_cpu_model_a_mapped_device_and_a_pools_parent_need_privileges_of_their_own() {
     let pve = Proxmox::for_provider(Options::default()).await;
     pve.add_guest(
-        GuestSpec::template(9000, "debian").set("cpu", "custom-old").set("hostpci0", "mapping=gpu"),
+        GuestSpec::template(9000, "debian")
+            .set("cpu", "custom-old")
+            .set("hostpci0", "mapping=gpu")
+            .pool(POOL),
     );
-    pve.grant(TOKEN, Grant::new("/pool", ["Sys.Audit"]));
+    pve.grant_like_pool("/pool/k8s/prod");
     pve.grant(TOKEN, Grant::new("/pool/k8s/prod", ["Pool.Audit", "Pool.Allocate"]));
     let examine =
         async || doctor(&pve, json!({}), json!({"cpuType": "cputype=custom-new", "pool": "k8s/prod"})).await;
@@ -156,7 +179,12 @@ async fn the_right_to_delete_is_never_advised_where_disks_or_backups_are() {
     options.storages.push(StorageSpec::new("seeds", "dir", &["iso"]));
     let pve = Proxmox::for_provider(options).await;
     add_template(&pve);
-    pve.grant(TOKEN, Grant::new("/storage", ["Datastore.Audit", "Datastore.AllocateSpace"]));
+    doctor(&pve, json!({}), json!({})).await.has(&[
+        "failed privileges",
+        "Datastore.Allocate on /storage/local",
+        "backups",
+    ]);
+    pve.revoke(TOKEN, "/storage/local");
     let examine = async |cluster| {
         let found = doctor(&pve, cluster, json!({})).await;
         assert!(
@@ -172,6 +200,48 @@ async fn the_right_to_delete_is_never_advised_where_disks_or_backups_are() {
     examine(json!({})).await.has_no("failed");
     pve.grant(TOKEN, Grant::no_access("/storage/seeds"));
     examine(json!({})).await.has(&["failed storage", "pvesm add dir"]);
+}
+
+#[tokio::test]
+async fn a_token_with_more_than_it_needs_fails_and_its_lines_cure_it() {
+    let mut pve = Proxmox::start(Options::default(), &[]).await;
+    let installers = tokens::install(&pve, "k8s").unwrap().provider;
+    add_template(&pve);
+    let grant = |path, role, kind, holder| {
+        pve.admin("PUT", "/access/acl", &[("path", path), ("roles", role), (kind, holder)]).unwrap()
+    };
+    grant("/vms", "Pontoon-lab-Machines", "users", "pontoon-lab-capi@pve");
+    grant("/", "Administrator", "tokens", TOKEN);
+
+    // Each round shows what the one before has made visible.
+    let examine =
+        async |pve: &Proxmox| doctor(pve, json!({"bridge": "vmbr0", "isoStorage": "local"}), json!({})).await;
+    let mut found = examine(&pve).await;
+    found.has(&[
+        "failed privileges",
+        "only the VMs of its own pool",
+        "pveum acl delete / --roles Administrator",
+    ]);
+    for _ in 0..4 {
+        pve.paste(&found.text()).await;
+        pve.admin("PUT", "/pools", &[("poolid", "pontoon"), ("vms", "9000"), ("allow-move", "1")]).ok();
+        found = examine(&pve).await;
+    }
+    found.has_no("failed").has(&["ok privileges", "make and destroy VMs (/pool/pontoon)"]);
+
+    pve.grant(TOKEN, Grant::new("/pool/pontoon", ["Pool.Audit"]));
+    pve.add_guest(GuestSpec::container(100, "agent").pool("pontoon"));
+    let found = examine(&pve).await;
+    pve.paste(&found.has(&["failed privileges", "may change the container 100"]).text()).await;
+    examine(&pve).await.has_no("failed");
+
+    pve.token = installers;
+    examine(&pve).await.has(&[
+        "failed privileges",
+        "VM.Allocate",
+        "on /vms",
+        "setup-proxmox --name lab --restrict-tokens",
+    ]);
 }
 
 #[tokio::test]
@@ -207,8 +277,7 @@ async fn what_clusterctl_generates_is_understood() {
                      DNS_SERVERS=[192.0.2.53] VM_SSH_KEYS=key TEMPLATE_NAME=debian";
     let values: Vec<_> = variables.split_whitespace().filter_map(|pair| pair.split_once('=')).collect();
     let generated = pve.write("prod.yaml", clusterctl::generate("", &values).unwrap());
-    let secrets =
-        pve.write("secrets.yaml", manifest(&[pve.secret("pontoon-proxmox"), pve.secret("pontoon-ccm")]));
+    let secrets = pve.write("secrets.yaml", manifest(&[pve.secret("pontoon-proxmox"), pve.ccm_secret()]));
     let mut command = with_file(program("pontoon-capi", "doctor -f -"), "-f", &secrets);
     let found = pve.doctor(command.stdin(std::fs::File::open(generated).unwrap())).await;
     found.has(&["ok template", "9000"]).has(&["ok bridge"]).has(&["failed credentials", "pontoon-agents"]);

@@ -6,7 +6,9 @@ use std::process::Stdio;
 
 use pontoon_e2e::CheckedSimulator;
 use pontoon_lab::binary;
-use pontoon_simulator::{Grant, Options, Simulator, Token, privileges};
+use pontoon_lab::tokens::{self, POOL};
+use pontoon_proxmox::access::Controller;
+use pontoon_simulator::{Grant, Options, Simulator, Token};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::process::Command;
@@ -36,11 +38,27 @@ impl Proxmox {
         Self { simulator, token, dir: TempDir::new().unwrap() }
     }
 
-    /// With what the manual asks for the provider and for `template create`.
+    /// The token has what the installer grants, and its pool exists.
+    pub async fn like_installers(options: Options, controller: Controller) -> Self {
+        let mut pve = Self::start(options, &[]).await;
+        pve.admin("POST", "/pools", &[("poolid", POOL)]).unwrap();
+        pve.token = pve.add_token(TOKEN, &tokens::grants(controller, pve.version()));
+        pve
+    }
+
     pub async fn for_provider(options: Options) -> Self {
-        let privileges =
-            [privileges::provider(options.version), vec!["Sys.AccessNetwork", "SDN.Audit"]].concat();
-        Self::start(options, &privileges).await
+        Self::like_installers(options, Controller::Provider).await
+    }
+
+    /// Gives the token on another path what it has on its own pool.
+    pub fn grant_like_pool(&self, path: &str) {
+        self.grant(TOKEN, Grant::new(path, self.privileges(TOKEN, &format!("/pool/{POOL}"))));
+    }
+
+    /// The Secret `pontoon-ccm`, with a token like the installer's.
+    pub fn ccm_secret(&self) -> Value {
+        let token = self.add_token("reader@pve!ccm", &tokens::grants(Controller::Ccm, self.version()));
+        secret("pontoon-ccm", self, &token)
     }
 
     pub fn write(&self, name: &str, content: impl ToString) -> PathBuf {
@@ -81,7 +99,7 @@ impl Proxmox {
 
     /// Does what root's shell would with each `pveum` line in `text`, and says how many there were.
     pub async fn paste(&self, text: &str) -> usize {
-        let lines: Vec<_> = text.lines().filter_map(|line| Some(&line[line.find("pveum ")?..])).collect();
+        let lines: Vec<_> = text.lines().filter_map(|line| Some(&line[line.find(" pveum ")?..])).collect();
         let script = format!("pveum() {{ printf '%s|' \"$@\"; echo; }}\n{}", lines.join("\n"));
         for call in Output::of(Command::new("sh").args(["-c", &script])).await.stdout.lines() {
             match call.trim_end_matches('|').split('|').collect::<Vec<_>>()[..] {
@@ -91,8 +109,23 @@ impl Proxmox {
                 ["acl", "modify", path, "--roles", role, "--users", "pontoon@pve", "--tokens", token] => {
                     self.admin("PUT", "/access/acl", &[("path", path), ("roles", role), ("tokens", token)])
                 }
+                ["acl", "delete", path, "--roles", role, "--tokens", token] => self.admin(
+                    "PUT",
+                    "/access/acl",
+                    &[("path", path), ("roles", role), ("tokens", token), ("delete", "1")],
+                ),
+                ["pool", "add", pool] => self.admin("POST", "/pools", &[("poolid", pool)]),
+                ["pool", "modify", pool, "--vms", vmid, "--delete", "1"] => {
+                    self.admin("PUT", "/pools", &[("poolid", pool), ("vms", vmid), ("delete", "1")])
+                }
                 _ => panic!("pveum would not take {call}"),
             }
+            // The shell goes on after this error, which the manual calls harmless.
+            .or_else(
+                |error| {
+                    if error.to_string().contains("already exists") { Ok(Value::Null) } else { Err(error) }
+                },
+            )
             .unwrap();
         }
         lines.len()

@@ -1,10 +1,11 @@
 //! `pontoon-capi template create`.
 
-use pontoon_simulator::{Guest, GuestSpec, HostState, Options, StorageSpec, Version};
+use pontoon_lab::tokens::POOL;
+use pontoon_simulator::{Grant, Guest, GuestSpec, HostState, Options, StorageSpec, Version};
 use serde_json::{Value, json};
 use tokio::process::Command;
 
-use crate::support::{Output, Proxmox, program, with_file};
+use crate::support::{Output, Proxmox, TOKEN, program, with_file};
 
 /// The simulator serves it from memory.
 pub const URL: &str = "https://user:hunter2@images.invalid/noble.img?signature=hunter2";
@@ -45,6 +46,7 @@ async fn an_image_becomes_a_template_on_8_and_9_and_a_second_run_writes_nothing(
     for (version, minor) in [(Version::V8, Some(4)), (Version::V9, None)] {
         let pve = start(Options { version, minor, ..Options::default() }).await;
         pve.admin("POST", "/pools", &[("poolid", "k8s")]).unwrap();
+        pve.grant_like_pool("/pool/k8s");
         let line = format!("--bridge k8s --tag Ubuntu,v24 --pool k8s --checksum sha512:{SHA512}");
         let output = create(&pve, &line).await.succeeded();
         assert_eq!(output.stdout, "noble is now template 9000 on pve1\n");
@@ -80,6 +82,7 @@ async fn each_host_gets_a_copy_and_one_that_was_down_gets_it_later() {
     let mut options = Options::default();
     options.storages[2] = StorageSpec { shared: true, ..StorageSpec::new("shared", "nfs", &["import"]) };
     let pve = start(options).await;
+    pve.grant(TOKEN, Grant::new("/storage/shared", pve.privileges(TOKEN, "/storage/local")));
     pve.add_guest(GuestSpec::container(9998, "bystander"));
     pve.set_host_state("pve2", HostState::Offline);
     let line = "--each-node --vmid 9997 --image-storage shared -o json";
@@ -91,6 +94,7 @@ async fn each_host_gets_a_copy_and_one_that_was_down_gets_it_later() {
     let result: Value = serde_json::from_str(&create(&pve, line).await.succeeded().stdout).unwrap();
     let expected = [("pve1", 9997, false), ("pve2", 10001, true), ("pve3", 10000, false)]
         .map(|(node, vmid, changed)| json!({"node": node, "vmid": vmid, "changed": changed}));
+    assert_eq!(pve.guest(10001).unwrap().pool.as_deref(), Some(POOL));
     assert_eq!(result, json!({"version": 1, "name": "noble", "templates": expected}));
     assert!(pve.volumes().iter().all(|volume| volume.content() == "images"));
 }
@@ -101,7 +105,8 @@ async fn no_other_guest_is_touched() {
     let notes = format!("pontoon-template/v1 9000 sha256:{SHA256}");
     pve.add_guest(GuestSpec::vm(100, "noble").set("description", notes));
     pve.add_guest(GuestSpec::vm(9000, "noble"));
-    pve.add_guest(GuestSpec::template(101, "noble").on("pve2"));
+    pve.add_guest(GuestSpec::template(101, "noble").on("pve2").pool(POOL));
+    pve.add_guest(GuestSpec::template(102, "noble").set("description", "Another installation's."));
     let others = pve.guests();
 
     create(&pve, "--node pve1 --vmid 9000").await.failed(1, "belongs to another guest");
@@ -113,8 +118,8 @@ async fn no_other_guest_is_touched() {
     pve.take_calls();
     create(&pve, &format!("--node pve1 --checksum {}", "0".repeat(64))).await.failed(1, "from another image");
     assert_eq!(pve.writes(), [""; 0]);
-    assert_eq!(pve.guests()[..3], others);
-    assert_eq!(places(&pve), [("pve2".into(), 101), ("pve1".into(), 9001)]);
+    assert_eq!(pve.guests()[..4], others);
+    assert_eq!(places(&pve), [("pve2".into(), 101), ("pve1".into(), 102), ("pve1".into(), 9001)]);
 }
 
 #[tokio::test]

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use pontoon_simulator::Simulator;
 use serde_json::json;
 
 use super::Lab;
-use crate::cluster_api::{MOVE_LABEL, Management, Pod};
+use crate::cluster_api::{Clusterctl, MOVE_LABEL, Management, Pod};
 use crate::objects::Objects;
 use crate::proxmox::TEMPLATE;
 use crate::vm::Vms;
-use crate::{ApiServer, Controller, Layout, locked, plan};
+use crate::{ApiServer, Controller, locked, plan, retry};
 
 /// The simulator's tasks take a hundredth of their real time, so the provider looks more often than it would.
 const PROVIDER_ARGS: [&str; 2] = ["--poll-interval=250ms", "--retry-interval=2s"];
@@ -42,15 +43,38 @@ impl Lab {
     /// As [`Self::init_management`], with simulated VMs, and the provider on a host `capi` or `capi2`.
     pub async fn add_management(&self) -> Result<Arc<Management>> {
         let management = self.init_management(REGISTRY).await?;
+        self.provide_vms(management.kubernetes(), self.proxmox()).await?;
+        Ok(management)
+    }
+
+    /// Waits for the caller's own `clusterctl init` in the lab's Kubernetes, and then does the work of a kubelet for
+    /// what that has installed. The VMs of `proxmox` boot.
+    pub async fn follow_clusterctl_init(&self, clusterctl: Clusterctl, proxmox: &Simulator) -> Result<()> {
+        let kubernetes = self.kubernetes.clone().context("this lab has no Kubernetes")?;
+        // clusterctl notes each provider after its components, and ours comes last.
+        let noted = || {
+            kubernetes
+                .kubectl(["get", "providers/infrastructure-pontoon", "--namespace=pontoon-system"])
+                .run()
+        };
+        retry("clusterctl to install the provider", noted).await?;
+        let management = Arc::new(Management::run(kubernetes.clone(), clusterctl).await?);
+        locked(&self.managements).push(management.clone());
+        self.provide_vms(&kubernetes, proxmox).await?;
+        management.mark_available().await
+    }
+
+    async fn provide_vms(&self, kubernetes: &ApiServer, proxmox: &Simulator) -> Result<()> {
         let _turn = self.growing.lock().await;
         let vms = self.vms.get_or_try_init(async || {
-            let etcd = self.switch.add_host("etcd", &[self.options.layout.workload_etcd()], None).await?;
-            Vms::start(self.proxmox().clone(), self.switch.clone(), etcd)
+            let etcd = self
+                .switch
+                .add_host("etcd", &[self.options.kubernetes_layout().workload_etcd()], None)
+                .await?;
+            Vms::start(proxmox.clone(), self.switch.clone(), etcd)
         });
         vms.await?;
-        let kubernetes = management.kubernetes();
-        self.start_provider(&kubernetes.host().name().replace("control", "capi"), kubernetes).await?;
-        Ok(management)
+        self.start_provider(&kubernetes.host().name().replace("control", "capi"), kubernetes).await
     }
 
     pub fn managements(&self) -> Vec<Arc<Management>> {
@@ -103,7 +127,7 @@ impl Lab {
         let own = [
             ("KUBERNETES_VERSION", version.trim()),
             ("TEMPLATE_VMID", &template),
-            ("BRIDGE", if layout == Layout::Flat { plan::PROXMOX_BRIDGE } else { plan::PROXMOX_VNET }),
+            ("BRIDGE", layout.proxmox_bridge()),
             ("NODE_IP_RANGES", &range),
             ("IP_PREFIX", &prefix),
             ("GATEWAY", &gateway),

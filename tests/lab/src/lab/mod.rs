@@ -64,6 +64,8 @@ pub struct Options {
     /// Runs the containers in the guest even if this kernel has IPVS.
     pub emulate: bool,
     pub kubernetes: bool,
+    /// Puts the API server, and the etcd of workload clusters, on the outside network. The VNet can then have any subnet.
+    pub kubernetes_outside: bool,
     /// More flags for kube-apiserver.
     pub api_server_args: Vec<String>,
     /// Starts the CCM, and waits until it has initialised the Nodes. Without this, `Lab::ccm` is stopped.
@@ -93,6 +95,7 @@ impl Default for Options {
             start_agents: true,
             emulate: false,
             kubernetes: true,
+            kubernetes_outside: false,
             api_server_args: Vec::new(),
             ccm: true,
             ccm_args: Vec::new(),
@@ -104,6 +107,10 @@ impl Default for Options {
 }
 
 impl Options {
+    fn kubernetes_layout(&self) -> Layout {
+        if self.kubernetes_outside { Layout::Flat } else { self.layout }
+    }
+
     /// Running agents and nodes, to be driven with `lbctl`.
     pub fn without_kubernetes() -> Self {
         Self { kubernetes: false, ccm: false, ..Self::default() }
@@ -175,13 +182,13 @@ impl Lab {
             if !options.kubernetes {
                 return anyhow::Ok(None);
             }
-            let address_pair = options.layout.api_server();
-            let host = switch.add_host("control", &[address_pair], Some(options.layout.gateway())).await?;
+            let layout = options.kubernetes_layout();
+            let host = switch.add_host("control", &[layout.api_server()], Some(layout.gateway())).await?;
             ApiServer::start_on(host, &options.api_server_args).await.map(Arc::new).map(Some)
         };
         let (machine, kubernetes) = tokio::try_join!(start_machine, start_kubernetes)?;
         let lab = Self {
-            proxmox: Proxmox::start(&switch).await?,
+            proxmox: Proxmox::start(&switch, options.layout).await?,
             internet: Mutex::new(vec![Responder::start(&router, &plan::INTERNET.addresses()).await?]),
             _kubernetes_controllers: match &kubernetes {
                 Some(kubernetes) if options.kubelet => kubernetes.start_controllers()?,
@@ -234,6 +241,11 @@ impl Lab {
 
     pub fn client(&self) -> &Host {
         &self.client
+    }
+
+    /// It holds the bridges of [`plan`]'s networks.
+    pub fn switch(&self) -> &Host {
+        self.switch.host()
     }
 
     pub fn router(&self) -> &Host {

@@ -10,7 +10,9 @@ use std::time::Duration;
 
 use kube::Client;
 use pontoon_capi::Settings;
+use pontoon_lab::tokens::{self, POOL};
 use pontoon_lab::{ApiServer, merge, resource};
+use pontoon_proxmox::access::Controller;
 use pontoon_simulator::{Grant, Guest, GuestSpec, Options, Simulator, Token, privileges};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
@@ -49,7 +51,7 @@ pub async fn bare_proxmox(options: Options) -> Simulator {
 }
 
 pub fn template() -> GuestSpec {
-    GuestSpec::template(TEMPLATE, "debian")
+    GuestSpec::template(TEMPLATE, "debian").set("net0", "virtio,bridge=k8s").pool(POOL)
 }
 
 /// A JSON merge patch.
@@ -88,7 +90,7 @@ impl World {
         world
     }
 
-    /// Only the namespace and its Secrets.
+    /// Only the namespace and its Secrets. The token has the installer's privileges.
     pub async fn empty(proxmox: Simulator) -> Self {
         Self::empty_in(server().await, proxmox).await
     }
@@ -96,8 +98,11 @@ impl World {
     pub async fn empty_in(server: &ApiServer, proxmox: Simulator) -> Self {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         let namespace = format!("test{}", COUNT.fetch_add(1, Ordering::Relaxed));
-        let grant = Grant::new("/", privileges::provider(proxmox.version()));
-        let token = proxmox.add_token(&format!("{namespace}@pve!capi"), &[grant]);
+        if !proxmox.configuration().pools.contains_key(POOL) {
+            proxmox.admin("POST", "/pools", &[("poolid", POOL)]).unwrap();
+        }
+        let grants = tokens::grants(Controller::Provider, proxmox.version());
+        let token = proxmox.add_token(&format!("{namespace}@pve!capi"), &grants);
         let settings = Settings {
             namespace: namespace.clone(),
             poll_interval: Duration::from_millis(40),
@@ -118,6 +123,15 @@ impl World {
             )
             .await;
         world
+    }
+
+    /// Gives the token every privilege of the manual everywhere, as one that was made by hand may have.
+    pub fn widen_token(&self) {
+        let Self { proxmox, token, .. } = self;
+        for grant in tokens::grants(Controller::Provider, proxmox.version()) {
+            proxmox.revoke(&token.id, &grant.path);
+        }
+        proxmox.grant(&token.id, Grant::new("/", privileges::provider(proxmox.version())));
     }
 
     pub fn credentials(&self) -> Value {

@@ -5,8 +5,10 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, ensure};
 use pontoon_e2e::{ApiProxy, read};
+use pontoon_lab::tokens::{self, POOL};
 use pontoon_lab::{Lab, binary};
-use pontoon_simulator::{Grant, GuestSpec, Version, privileges};
+use pontoon_proxmox::access::Controller;
+use pontoon_simulator::{Grant, GuestSpec, Version};
 use serde_json::json;
 
 use super::apply;
@@ -28,6 +30,7 @@ pub async fn agents_and_certificates_are_judged(lab: &Lab) -> Result<()> {
     };
     let kubeconfig = format!("--kubeconfig={}", lab.dir().join("ccm/kubeconfig").display());
     let of_ccm = async || doctor("pontoon-ccm", &[&kubeconfig, "--cloud-config"], ccm.config_path()).await;
+    let provider_token = lab.proxmox().add_token(TOKEN, &tokens::grants(Controller::Provider, Version::V9));
     let of_provider = async |files: [PathBuf; 3], pool: &str| {
         let [cert, key, ca] = files.map(|file| std::fs::read_to_string(file).unwrap());
         let access =
@@ -35,7 +38,7 @@ pub async fn agents_and_certificates_are_judged(lab: &Lab) -> Result<()> {
         let agents = json!({"kind": "Secret", "metadata": {"name": "agents"}, "stringData": access});
         let [cluster, machines] =
             cluster(json!({"loadBalancer": {"credentialsRef": {"name": "agents"}, "pool": pool}}), json!({}));
-        let proxmox = secret("pontoon-proxmox", lab.proxmox(), &lab.proxmox().admin_token());
+        let proxmox = secret("pontoon-proxmox", lab.proxmox(), &provider_token);
         let file = lab.dir().join("doctor.yaml");
         std::fs::write(&file, manifest(&[agents, proxmox, cluster, machines]))?;
         doctor("pontoon-capi", &["-f"], file).await
@@ -93,10 +96,9 @@ async fn watched_kubeconfig(lab: &Lab, pve: &Proxmox) -> Result<(PathBuf, Arc<Mu
 pub async fn nodes_and_clusters_are_only_read(lab: &Lab) -> Result<()> {
     let options = pontoon_simulator::Options { version: Version::V8, ..Default::default() };
     let pve = Proxmox::for_provider(options).await;
-    pve.add_guest(GuestSpec::template(9000, "debian"));
-    pve.add_guest(GuestSpec::vm(101, "node1").set("net0", "virtio,bridge=k8s"));
+    pve.add_guest(GuestSpec::template(9000, "debian").pool(POOL));
+    pve.add_guest(GuestSpec::vm(101, "node1").set("net0", "virtio,bridge=k8s").pool(POOL));
     pve.add_guest(GuestSpec::vm(102, "hidden"));
-    pve.grant(TOKEN, Grant::no_access("/vms/102"));
     let node = |name: &str, spec| json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}, "spec": spec});
     let waiting = json!([{"key": "node.cloudprovider.kubernetes.io/uninitialized", "effect": "NoSchedule"}]);
     let nodes = [
@@ -106,7 +108,8 @@ pub async fn nodes_and_clusters_are_only_read(lab: &Lab) -> Result<()> {
         node("gone", json!({"providerID": "proxmox://lab/103", "taints": waiting})),
     ];
     let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "team"}});
-    let reader = pve.add_token("ccm@pve!test", &[Grant::new("/", privileges::ccm(Version::V8))]);
+    let reader = pve.add_token("ccm@pve!test", &tokens::grants(Controller::Ccm, Version::V8));
+    pve.grant(&reader.id, Grant::new("/sdn", ["SDN.Audit"]));
     let secrets = [pve.secret("pontoon-proxmox"), secret("reader", &pve, &reader)];
     let resources =
         cluster(json!({"cloudControllerManager": {"credentialsRef": {"name": "reader"}}}), json!({}));
@@ -117,7 +120,7 @@ pub async fn nodes_and_clusters_are_only_read(lab: &Lab) -> Result<()> {
     pve.doctor(&mut with_file(
         doctor("pontoon-ccm", "doctor"),
         "--cloud-config",
-        &pve.cloud_config(json!({})),
+        &pve.cloud_config(json!({"token_id": reader.id, "token_secret": reader.secret})),
     ))
     .await
     .has(&["failed kubelet", "the kubelets of plain run without --cloud-provider=external"])

@@ -37,9 +37,9 @@ pub async fn ccm_metrics_follow_proxmox(lab: &Lab) -> Result<()> {
     let (pve, ccm) = (lab.proxmox(), lab.ccm());
     let on = |host: &str, name: &str| format!("proxmox_host_{name}{{region=\"lab\",host=\"{host}\"}}");
     let reaches = async |series: &str, value| await_sample(&ccm, 10258, series, |now| now == value).await;
-    pve.grant("kubernetes@pve!ccm", Grant::new("/", ["Datastore.Audit"]));
+    pve.grant("pontoon-lab-ccm@pve", Grant::new("/storage", ["Datastore.Audit"]));
     pve.edit_host("pve2", |host| host.cpu_usage = 0.25);
-    pve.add_guest(GuestSpec::vm(200, "busy").on("pve2").running());
+    pve.add_guest(GuestSpec::vm(200, "busy").on("pve2").pool(pontoon_lab::tokens::POOL).running());
     let page = reaches(&on("pve2", "guests"), Some(1.0)).await;
     for (name, value) in [("up", 1.0), ("cpus", 32.0), ("cpu_usage_ratio", 0.25), ("guest_cpus", 2.0)] {
         assert_eq!(sample(&page, &on("pve2", name)), Some(value), "{name}");

@@ -43,7 +43,7 @@ impl Vms<'_> {
     pub fn add_vm(&self, number: u32) {
         let vm = GuestSpec::vm(FIRST_VMID + number, &name(number)).on(&format!("pve{}", 1 + number % 3));
         let vm = vm.uuid(uuid(number)).agent_addresses(&[&format!("{}/16", address(number))]);
-        self.0.lab.proxmox().add_guest(vm.running());
+        self.0.lab.proxmox().add_guest(vm.pool(pontoon_lab::tokens::POOL).running());
     }
 
     pub fn remove_vm(&self, number: u32) {

@@ -1,18 +1,16 @@
 //! Makes the template on one host.
 
-use std::io::Write;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use pontoon_manager::doctor::plain;
+use pontoon_proxmox::conventions::CSI_VMID;
 use pontoon_proxmox::doctor::{ProxmoxCluster, RequiredPrivileges};
 use pontoon_proxmox::{Error, ErrorKind, GuestRef, Storage, TaskFilter, VmId, VolumeId};
 use tokio::time::sleep;
 
 use super::plan::{BuildHistory, BuildStep, HostState, plan};
 use super::spec::TemplateSpec;
-use crate::cli::add_content;
-use crate::machine::plan::CSI_VMID;
+use crate::Log;
 
 const FIRST_VMID: u32 = 9000;
 const ATTEMPTS: u32 = 4;
@@ -23,6 +21,7 @@ pub struct TemplateBuilder<'a> {
     pub spec: &'a TemplateSpec,
     pub file_name: &'a str,
     pub name: &'a str,
+    pub log: Log<'a>,
 }
 
 pub struct BuiltTemplate {
@@ -33,8 +32,7 @@ pub struct BuiltTemplate {
 
 impl TemplateBuilder<'_> {
     pub fn log(&self, words: impl AsRef<str>) {
-        // A closed standard error is no reason to stop.
-        let _ = writeln!(std::io::stderr(), "{}: {}", self.name, plain(words.as_ref()));
+        (self.log)(self.name, &words.as_ref().replace(char::is_control, " "));
     }
 
     pub async fn build(&self) -> Result<BuiltTemplate> {
@@ -78,6 +76,14 @@ impl TemplateBuilder<'_> {
         let stubs = vms.iter().filter(|vm| vm.lock.as_deref() == Some("create")).map(|vm| vm.vmid).collect();
         let tasks =
             client.tasks(self.name, &TaskFilter { only_running: true, ..TaskFilter::default() }).await?;
+        // A VM that the token can only read is another installation's. A new VM joins its pool just before its
+        // task ends, so this is read last.
+        if !same_name.is_empty() {
+            let held = client.permissions().await?;
+            same_name.retain(|(vmid, _)| {
+                ["VM.Allocate", "VM.Clone"].iter().any(|it| held.may_on_guest(*vmid, it))
+            });
+        }
         Ok(HostState {
             free_vmid,
             same_name,
@@ -98,7 +104,7 @@ impl TemplateBuilder<'_> {
     }
 
     async fn apply(&self, step: &BuildStep, storages: &[Storage], history: &mut BuildHistory) -> Result<()> {
-        let Self { proxmox: ProxmoxCluster { client, .. }, spec, file_name, name: host } = *self;
+        let Self { proxmox: ProxmoxCluster { client, .. }, spec, file_name, name: host, .. } = *self;
         match step {
             BuildStep::Await(task) => {
                 self.log(format!("waiting for the task {} {}", task.kind(), task.subject()));
@@ -110,7 +116,7 @@ impl TemplateBuilder<'_> {
                 history.idle_stubs.extend(stubs);
             }
             BuildStep::Download(vmid) => {
-                let storage = &self.image_storage(storages).await?.name;
+                let storage = &self.image_storage(storages)?.name;
                 self.check(storages, storage, *vmid).await?;
                 self.log(format!("downloading {} to {storage}", spec.public_url()));
                 let task = client.download_image(host, storage, file_name, spec.url.as_str(), &spec.checksum);
@@ -124,7 +130,7 @@ impl TemplateBuilder<'_> {
                          run left it, remove it as root: qm unlock {stub} && qm destroy {stub} --destroy-unreferenced-disks"
                     ));
                 }
-                let image = VolumeId::import(&self.image_storage(storages).await?.name, file_name);
+                let image = VolumeId::import(&self.image_storage(storages)?.name, file_name);
                 self.log(format!("copying the image to {} as VM {vmid}", spec.storage));
                 self.follow(&client.create_vm(host, *vmid, spec.options(*vmid, &image)).await?).await??;
             }
@@ -160,20 +166,17 @@ impl TemplateBuilder<'_> {
     }
 
     /// The first storage to which the token may download, or else the first that takes disk images.
-    async fn image_storage<'s>(&self, storages: &'s [Storage]) -> Result<&'s Storage> {
+    fn image_storage<'s>(&self, storages: &'s [Storage]) -> Result<&'s Storage> {
         if let Some(name) = &self.spec.image_storage {
             return usable(storages, name, "import");
         }
         let mut candidates: Vec<_> =
             storages.iter().filter(|storage| storage.available && storage.holds("import")).collect();
         candidates.sort_by_key(|storage| &storage.name);
-        for storage in &candidates {
-            let held = self.proxmox.client.privileges(&format!("/storage/{}", storage.name)).await?;
-            if held.contains_key("Datastore.AllocateTemplate") {
-                return Ok(storage);
-            }
-        }
-        candidates.first().copied().context(
+        let may_download = |storage: &&&Storage| {
+            self.proxmox.permissions.may(&format!("/storage/{}", storage.name), "Datastore.AllocateTemplate")
+        };
+        candidates.iter().find(may_download).or(candidates.first()).copied().context(
             "no storage that the token may audit has the content type import: add it to a directory's or NFS \
              storage's, as in `pvesm set local --content iso,vztmpl,backup,import`",
         )
@@ -186,8 +189,12 @@ impl TemplateBuilder<'_> {
         usable(storages, &spec.storage, "images")?;
         let configure = "VM.Audit VM.Allocate VM.Config.CPU VM.Config.Memory VM.Config.Disk VM.Config.Options VM.Config.HWType";
         let on_vm = |privileges, purpose| {
-            let pool = spec.pool.iter().map(|pool| format!("/pool/{pool}"));
-            RequiredPrivileges::new("/vms", privileges, purpose).or_on(pool.chain([format!("/vms/{vmid}")]))
+            RequiredPrivileges::new(
+                proxmox.permissions.path_for_vms(spec.pool.as_deref()),
+                privileges,
+                purpose,
+            )
+            .or_on([format!("/vms/{vmid}")])
         };
         let mut needs = vec![
             on_vm(configure, "make the template"),
@@ -202,8 +209,7 @@ impl TemplateBuilder<'_> {
                 "store the image",
             ),
         ];
-        let everywhere = proxmox.client.privileges("/").await?;
-        if !["Sys.Audit", "Sys.Modify"].iter().all(|privilege| everywhere.contains_key(*privilege)) {
+        if !["Sys.Audit", "Sys.Modify"].iter().all(|privilege| proxmox.permissions.may("/", privilege)) {
             let download =
                 RequiredPrivileges::new("/nodes", "Sys.AccessNetwork", "have a host download the image");
             needs.push(download.or_on([format!("/nodes/{}", self.name)]));
@@ -229,7 +235,7 @@ impl TemplateBuilder<'_> {
     pub async fn remove_download(&self, others_need_it: bool) -> Result<()> {
         let client = &self.proxmox.client;
         let storages = client.storages(self.name).await?;
-        let Ok(storage) = self.image_storage(&storages).await else { return Ok(()) };
+        let Ok(storage) = self.image_storage(&storages) else { return Ok(()) };
         let image = VolumeId::import(&storage.name, self.file_name);
         let volumes = client.volumes(self.name, &storage.name, "import").await?;
         if (storage.shared && others_need_it) || volumes.iter().all(|volume| volume.id != image) {
@@ -250,7 +256,7 @@ fn usable<'s>(storages: &'s [Storage], name: &str, content: &str) -> Result<&'s 
     ensure!(
         storage.holds(content),
         "storage {name} does not take the content type {content}: choose another, or {}",
-        add_content(storage, content)
+        storage.how_to_add(content)
     );
     Ok(storage)
 }

@@ -2,18 +2,16 @@
 
 use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
+use pontoon_proxmox::conventions::{DEFAULT_HARDWARE, tag_set};
 use pontoon_proxmox::{Checksum, GuestConfig, Params, VmId, VolumeId};
 use url::Url;
-
-use crate::machine::plan::hardware;
-use crate::machine::plan::template::tag_set;
 
 pub const DISK: &str = "scsi0";
 /// The start of the line in a VM's notes by which we know that we made it.
 const MARK: &str = "pontoon-template/";
 const COMPRESSED: [&str; 6] = ["xz", "gz", "bz2", "zst", "zip", "lzo"];
 
-#[derive(Args, Debug)]
+#[derive(Args, Clone, Debug)]
 pub struct TemplateSpec {
     /// The name of the template. A PVEMachine refers to it with templateName
     #[arg(value_parser = dns_name)]
@@ -52,9 +50,12 @@ pub struct TemplateSpec {
     /// Add this Proxmox tag, which a templateSelector can match. Repeat the flag to add several
     #[arg(long = "tag", value_name = "TAG", value_delimiter = ',', value_parser = tag)]
     tags: Vec<String>,
-    /// Put the template in this Proxmox resource pool, which must already exist
+    /// Put the template in this Proxmox resource pool, which must already exist [default: the token's own pool]
     #[arg(long, value_name = "NAME")]
     pub pool: Option<String>,
+    /// One more line for the template's notes.
+    #[arg(skip)]
+    pub note: Option<String>,
 }
 
 #[derive(ValueEnum, Clone, Copy, Debug)]
@@ -75,7 +76,40 @@ pub enum TemplateMark {
     Absent,
 }
 
+/// The words of the mark, after its start.
+fn mark_in(notes: &str) -> Vec<&str> {
+    let line = notes.lines().find_map(|line| line.trim().strip_prefix(MARK));
+    line.unwrap_or_default().split_whitespace().collect()
+}
+
+/// The checksum of the image that Pontoon made this VM from, if it did.
+pub fn marked_checksum(vmid: VmId, notes: &str) -> Option<Checksum> {
+    match mark_in(notes)[..] {
+        ["v1", marked, sum] if marked == vmid.to_string() => sum.parse().ok(),
+        _ => None,
+    }
+}
+
 impl TemplateSpec {
+    /// With every other choice left to its default.
+    pub fn new(name: String, url: Url, checksum: Checksum, storage: String) -> Self {
+        Self {
+            name,
+            url,
+            checksum,
+            format: None,
+            storage,
+            image_storage: None,
+            node: None,
+            each_node: false,
+            vmid: None,
+            bridge: None,
+            tags: Vec::new(),
+            pool: None,
+            note: None,
+        }
+    }
+
     /// The name includes the checksum, so a file of that name is never another image.
     pub fn file_name(&self) -> Result<String> {
         let ending = self.url.path().rsplit_once('.').map_or("", |(_, ending)| ending).to_lowercase();
@@ -100,9 +134,9 @@ impl TemplateSpec {
 
     pub fn options(&self, vmid: VmId, image: &VolumeId) -> Params {
         let (url, checksum) = (self.public_url(), &self.checksum);
-        let notes =
-            format!("Made by `pontoon-capi template create` from {url}\n\n{MARK}v1 {vmid} {checksum}");
-        Params::from_iter(hardware::DEFAULTS)
+        let note = self.note.as_ref().map(|note| format!("\n\n{note}")).unwrap_or_default();
+        let notes = format!("Made by Pontoon from {url}\n\n{MARK}v1 {vmid} {checksum}{note}");
+        Params::from_iter(DEFAULT_HARDWARE)
             .set("name", &self.name)
             .set("description", notes)
             .set("cores", 2)
@@ -115,8 +149,7 @@ impl TemplateSpec {
     }
 
     pub fn mark_on(&self, vmid: VmId, config: &GuestConfig) -> TemplateMark {
-        let line = config.description().lines().find_map(|line| line.trim().strip_prefix(MARK));
-        match line.unwrap_or_default().split_whitespace().collect::<Vec<_>>()[..] {
+        match mark_in(config.description())[..] {
             ["v1", marked, sum] if marked == vmid.to_string() => {
                 match sum.parse() == Ok(self.checksum.clone()) {
                     true => TemplateMark::Ours,
@@ -171,7 +204,7 @@ fn tag(text: &str) -> Result<String, String> {
     checked(text, is_word(text, "_+.-"), "use only letters, digits, '_', '+', '.' and '-'")
 }
 
-fn web_address(text: &str) -> Result<Url, String> {
+pub fn web_address(text: &str) -> Result<Url, String> {
     let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
     url.ok_or_else(|| "the hosts download it themselves, so give an http:// or https:// URL".into())
 }
