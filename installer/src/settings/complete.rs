@@ -13,7 +13,7 @@ use super::{Options, Settings, items, list};
 use crate::cluster::Cluster;
 use crate::guests::guests;
 use crate::host::Host;
-use crate::report::{joined, listed, refuse_all};
+use crate::report::{joined, listed, refuse_all, warn};
 
 /// The containers' own devices come before it.
 const FIRST_FREE_DEVICE: u8 = 5;
@@ -115,14 +115,16 @@ pub fn for_later_run(
             ));
         }
     }
-    // What is already gone is no error, so that an interrupted command can be repeated.
     for key in without {
         problems.extend(
             given
                 .contains_key(key)
                 .then(|| format!("{key} is both given and in --without: leave one of them out")),
         );
-        options.remove(key);
+        // It is no error, so that an interrupted command can be repeated.
+        if options.remove(key).is_none() {
+            warn(format!("{name} has no {}, so there is none to take away", key.replacen(':', " ", 1)));
+        }
     }
     refuse_all(problems)?;
     if count(&options, "management") == 1 {

@@ -139,11 +139,11 @@ pub fn install(installation: &Installation) -> Result<()> {
     }
     let image = Image::of(&installation.settings)?;
     let pending = pending(installation, &image)?;
-    for (host, storage) in &pending {
+    for (index, (host, storage)) in pending.iter().enumerate() {
         let what = format!("make the VM template {} on {host}, in the storage {storage}", image.name);
         installation.step(what, || {
             // All at once, so that the next run knows of the hosts that this one does not get to.
-            pending.iter().try_for_each(|(host, _)| installation.claim(&download(host, &image)))?;
+            pending[index..].iter().try_for_each(|(host, _)| installation.claim(&download(host, &image)))?;
             make(installation, &image, host, storage)?;
             installation.release(&download(host, &image))
         })?;

@@ -78,14 +78,6 @@ fn a_misspelt_command_or_flag_is_found() {
 }
 
 #[test]
-fn the_installer_has_every_flag() {
-    let output = Command::new(root().join("scripts/setup-proxmox")).arg("--help").output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    let help = String::from_utf8(output.stdout).unwrap();
-    check_examples(&["setup-proxmox"], |words| unknown_flag(call(words, "setup-proxmox")?, &help));
-}
-
-#[test]
 fn a_chart_has_every_value_that_is_set() {
     let charts = ["chart", "capi/chart"].map(|chart| read(format!("{chart}/values.yaml")));
     let charts = charts.map(|text| serde_saphyr::from_str::<Value>(&text).unwrap());

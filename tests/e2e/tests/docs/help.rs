@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::process::Command;
 use std::sync::LazyLock;
 
-pub const PROGRAMS: [&str; 4] = ["lbagent", "lbctl", "pontoon-ccm", "pontoon-capi"];
+pub const PROGRAMS: [&str; 5] = ["lbagent", "lbctl", "pontoon-ccm", "pontoon-capi", "setup-proxmox"];
 
 /// The output of `--help`, by a command's words. Each command comes before its subcommands.
 pub static HELP: LazyLock<BTreeMap<Vec<String>, String>> = LazyLock::new(|| {

@@ -2,14 +2,21 @@
 
 #![expect(clippy::unwrap_used, reason = "a failure in a helper fails its test")]
 
+mod changes;
 mod firewall;
 mod hookscript;
 mod hosts;
 mod install;
 mod interruption;
 mod manual;
+mod proposal;
+mod privileges;
 mod real_agents;
+mod recorded;
 mod refusals;
 mod removal;
 mod support;
+mod takeover;
+mod tutorial;
 mod upgrade;
+mod vm_template;

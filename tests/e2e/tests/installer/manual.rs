@@ -1,13 +1,15 @@
-//! The commands of the installation tutorial and the installer's guide that are typed on a Proxmox host.
+//! The commands of the installer's guide that are typed on a Proxmox host.
+
+use std::collections::BTreeSet;
 
 use pontoon_e2e::read;
 
 use crate::hookscript::make_container;
 use crate::support::*;
 
-/// Both pages, with continued lines joined.
+/// With continued lines joined.
 fn page() -> String {
-    ["docs/tutorials/install.md", "docs/guides/installer.md"].map(read).concat().replace("\\\n", "")
+    read("docs/guides/installer.md").replace("\\\n", "")
 }
 
 /// The lines of one section's examples that have the host's prompt.
@@ -22,21 +24,27 @@ fn commands(heading: &str) -> Vec<String> {
 
 #[test]
 fn every_command_for_the_host_works() {
-    let page = page();
     let mut run = 0;
-    for sections in [
-        &["Run the installer", "Try the load balancer", "A second installation", "Later runs", "Remove"][..],
-        &["A pair"],
-        &["A flat network"],
-        &["A container made for the predecessor"],
+    // Each has a cluster of its own. Those that follow the tutorial start with an installation.
+    for (installed, sections) in [
+        (true, &["A second installation", "Later runs", "Remove"][..]),
+        (true, &["Change an installation"]),
+        (false, &["The proposal", "A pair"]),
+        (false, &["A flat network"]),
+        (false, &["A management network"]),
+        (false, &["A container made for the predecessor"]),
     ] {
         let pve = cluster(9, 2);
-        // A file that this process wrote may still be open in another thread's child, and could not be run.
-        pve.host("pve1").shell("cp -r dist copy; rm -r dist; mv copy dist");
-        if sections[0].ends_with("predecessor") {
+        pve.publish_debian_image();
+        pve.host("pve1").shell("ip link add vmbr1 up type bridge");
+        if installed {
+            pve.setup(ONE);
+        } else if sections[0].ends_with("predecessor") {
             make_container(&pve);
         }
         for command in sections.iter().flat_map(|section| commands(section)) {
+            // A faked agent carries no traffic, and probes would only cost time.
+            let command = command.replace("setup-proxmox", "setup-proxmox --no-traffic-test --no-probe");
             let said = pve.admin(&format!("sh -c '{command}'"));
             assert!(!said.contains("error:") && !said.contains("warning:"), "{command}: {said}");
             run += 1;
@@ -45,10 +53,5 @@ fn every_command_for_the_host_works() {
             pve.state().containers.values().filter(|it| it.active_units.contains("lbagent")).count();
         assert!(serving > 0, "{sections:?}");
     }
-    assert_eq!(run, page.matches("\npve1# ").count());
-
-    let help = cluster(9, 1).setup("--help");
-    for option in help.lines().filter_map(|line| line.strip_prefix("  --")?.split(' ').next()) {
-        assert!(option == "version" || page.contains(&format!("--{option}")), "the page lacks --{option}");
-    }
+    assert_eq!(run, page().matches("\npve1# ").count());
 }

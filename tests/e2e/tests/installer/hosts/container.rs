@@ -69,8 +69,10 @@ impl Pve {
                     ["status", "-o", "json"] => {
                         let mut agents = vec![json!({"role": "alone", "caughtUp": null})];
                         if self.is_in_a_pair(vmid) {
-                            agents =
-                                vec![json!({"role": "standby", "caughtUp": true}), json!({"role": "active"})];
+                            agents = vec![
+                                json!({"role": "standby", "caughtUp": true}),
+                                json!({"role": "active", "name": "k8s-lb1"}),
+                            ];
                         }
                         // Nothing answers behind a faked agent's load balancers.
                         let problem = |name| json!({"message": format!("{name} has no backend")});
@@ -138,9 +140,14 @@ impl Pve {
         let shown = container.run(&["/usr/bin/dpkg-deb", "--show", names[0]], b"").succeeded();
         let (name, version) = shown.trim().split_once('\t').unwrap();
         new.push((name.into(), version.into()));
-        container.enter(|| link_commands("/usr/bin", &["lbagent", "lbctl"]));
+        self.link_programs(vmid);
         self.edit(|it| it.container(vmid).packages.extend(new));
         Reply::default()
+    }
+
+    /// As the agent's package puts them there.
+    pub fn link_programs(&self, vmid: u32) {
+        self.container(vmid).enter(|| link_commands("/usr/bin", &["lbagent", "lbctl"]));
     }
 
     fn control(&self, vmid: u32, verb: &str, unit: &str) -> Reply {

@@ -86,6 +86,15 @@ impl Machine {
         self.enter(|| Path::new(path).exists())
     }
 
+    /// Puts one of the workspace's programs at a path. A copy would be large, and a link would not be its home.
+    pub fn place_program(&self, name: &str, path: &str) {
+        self.enter(|| {
+            write(path, b"", 0o755);
+            let none = None::<&str>;
+            mount(Some(format!("{REAL}/{name}").as_str()), path, none, MsFlags::MS_BIND, none).unwrap();
+        });
+    }
+
     /// The files that differ from this machine's.
     pub fn files(&self) -> Files {
         files_under(Path::new(&format!("/proc/self/fd/{}", self.changes.as_raw_fd())))
@@ -128,6 +137,10 @@ pub fn run(argv: &[impl AsRef<str>], stdin: &[u8], started: impl FnOnce(&Child))
     let mut input = tempfile::tempfile_in("/run").unwrap();
     input.write_all(stdin).unwrap();
     input.rewind().unwrap();
+    run_from(argv, input.into(), started)
+}
+
+pub fn run_from(argv: &[impl AsRef<str>], input: Stdio, started: impl FnOnce(&Child)) -> Reply {
     let mut command = Command::new(argv[0].as_ref());
     command.args(argv[1..].iter().map(AsRef::as_ref)).env_clear().env("PATH", PATH).env("HOME", "/root");
     let child = command.stdin(input).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
@@ -157,7 +170,7 @@ fn mount_root(shared: &[(&Path, &str)]) {
         place(folder);
     }
     mount(Some("proc"), place("/proc").as_str(), Some("proc"), MsFlags::MS_RDONLY, none).unwrap();
-    for device in ["/dev/null", "/dev/urandom"] {
+    for device in ["/dev/null", "/dev/random", "/dev/urandom"] {
         let target = format!("{root}{device}");
         File::create(&target).unwrap();
         mount(Some(device), target.as_str(), none, MsFlags::MS_BIND, none).unwrap();
