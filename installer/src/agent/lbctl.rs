@@ -12,7 +12,7 @@ use crate::installation::Installation;
 use crate::record::Certificate;
 use crate::report::{wait_until, warn};
 
-const READY_TIME: Duration = Duration::from_secs(120);
+pub const READY_TIME: Duration = Duration::from_secs(120);
 const RENEW_SECONDS: i64 = 90 * 24 * 3600;
 const SEPARATOR: &str = "next-file\n";
 const ISSUE: &str = r#"lbctl cert issue "$@" --dir "$dir" -o json
@@ -36,6 +36,8 @@ pub struct Agent {
 
 #[derive(Deserialize)]
 pub struct Problem {
+    #[serde(default)]
+    pub kind: String,
     pub message: String,
 }
 

@@ -153,7 +153,7 @@ pub fn install(installation: &Installation, containers: &[Container], deb: &Pack
     for (container, found) in old {
         equip(installation, container, found, deb, None)?;
     }
-    membership::remove_second(installation, first)?;
+    membership::prepare(installation, first)?;
     let configured =
         old.iter().filter(|(_, found)| found.files.contains(CONFIG)).map(|(container, _)| *container);
     reconfigure::apply(installation, configured.collect())?;

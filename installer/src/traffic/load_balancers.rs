@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 use anyhow::{Context, Result, bail};
 use lbagent_config::DEFAULT_POOL;
+use pontoon_proto::OwnerId;
 use serde_json::Value;
 
 use super::findings::Skipped;
@@ -20,8 +21,8 @@ const VIP_PORT: u16 = 80;
 const REFUSED: i32 = 4;
 
 /// Whether a load balancer is the test's. One that a killed test has left behind serves nobody.
-pub fn is_temporary(name: &str) -> bool {
-    ALL.contains(&name)
+pub fn is_temporary(load_balancer: &lbctl::LoadBalancer) -> bool {
+    load_balancer.owner == OwnerId::lbctl().as_str() && ALL.contains(&load_balancer.name.as_str())
 }
 
 pub struct LoadBalancers<'a> {
@@ -84,7 +85,7 @@ impl<'a> LoadBalancers<'a> {
 
     /// Whether the agents have a load balancer that is not the test's.
     pub fn has_others(&self) -> Result<bool> {
-        Ok(lbctl::load_balancers(self.container()?)?.iter().any(|it| !is_temporary(&it.name)))
+        Ok(lbctl::load_balancers(self.container()?)?.iter().any(|it| !is_temporary(it)))
     }
 
     /// Returns the name of the agent that has taken over.
