@@ -11,7 +11,7 @@ Package = dict[str, Any]
 
 ROOT = Path(__file__).resolve().parents[2]
 # The packages that hold the released programs.
-RELEASED = ["lbagent", "lbctl", "pontoon-ccm", "pontoon-capi"]
+RELEASED = ["lbagent", "lbctl", "pontoon-ccm", "pontoon-capi", "pontoon-installer"]
 OTHER_TARGETS = {
     "aarch64-unknown-linux-gnu": ["lbctl", "pontoon-ccm", "pontoon-capi"],
     "aarch64-apple-darwin": ["lbctl"],

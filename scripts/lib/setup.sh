@@ -21,7 +21,7 @@ VERSION=$(sed -n 's/^version = "\(.*\)"$/\1/p' "$ROOT/Cargo.toml")
 # Another pin, or another way to build it, gives another folder.
 PONTOON_CLUSTER_API=$PONTOON_CACHE/cluster-api-$(cat "$ROOT"/{tests/go.mod,scripts/lib/build-cluster-api} 2>/dev/null | cksum | cut -d' ' -f1) || true
 export PONTOON_CLUSTER_API
-PROGRAMS=(lbagent lbctl pontoon-ccm pontoon-capi)
+PROGRAMS=(lbagent lbctl pontoon-ccm pontoon-capi setup-proxmox)
 # What a release has besides those for x86-64 Linux, as PROGRAM-SYSTEM-ARCHITECTURE.
 # shellcheck disable=SC2034 # For the scripts that source this.
 OTHER_PLATFORMS=({pontoon-ccm,pontoon-capi,lbctl}-linux-arm64 lbctl-darwin-{amd64,arm64})

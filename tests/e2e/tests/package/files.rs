@@ -48,14 +48,15 @@ async fn every_file_is_there_with_its_checksum_and_a_second_run_gives_the_same_b
     for name in [DEB, "clusterctl.yaml", NOTICES] {
         assert!(for_the_host.contains(name), "the archive lacks {name}");
     }
-    run("test -x dist/installLB.sh; dist/setup-proxmox --help").await?;
+    // With nothing else in its root, only a static program runs.
+    let installer = run("test -x dist/installLB.sh; chroot dist /setup-proxmox --version").await?;
+    assert_eq!(installer, format!("setup-proxmox {VERSION}\n"));
 
     let contents = run(&format!("dpkg-deb --contents {DEB}")).await?;
     assert!(contents.lines().all(|line| line.contains(" root/root ")), "{contents}");
     run(&format!("dpkg-deb --raw-extract {DEB} tree; cd tree; md5sum --check --quiet DEBIAN/md5sums"))
         .await?;
     for program in ["lbagent", "lbctl"] {
-        // With nothing else in its root, only a static program runs.
         assert_eq!(
             run(&format!("chroot tree /usr/bin/{program} --version")).await?,
             format!("{program} {VERSION}\n")
@@ -66,6 +67,8 @@ async fn every_file_is_there_with_its_checksum_and_a_second_run_gives_the_same_b
         assert!(run(&completion).await?.contains(&format!("-F _{program}")));
     }
     assert!(run("zcat tree/usr/share/man/man1/lbagent-run.1.gz").await?.contains(r"log\-format"));
+    let python = format!("grep -rIil python dist tree --exclude={NOTICES} || test $? = 1");
+    assert_eq!(run(&python).await?, "");
 
     check_notices(&read(dist.join(NOTICES)));
     check_sbom(&serde_json::from_str(&read(dist.join(format!("pontoon-{VERSION}.cdx.json"))))?);
@@ -99,6 +102,7 @@ fn check_notices(notices: &str) {
         // Of one program only.
         ("redb", "Christopher Berner"),
         ("comfy-table", "Arne Beer"),
+        ("yaml-edit", "Apache License"),
         // In a folder of code that the crate has taken from elsewhere.
         ("ring", "fiat-crypto"),
         // Published without a licence file.
