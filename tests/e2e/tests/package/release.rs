@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use pontoon_e2e::read;
-use pontoon_lab::{Lab, Options};
+use pontoon_lab::{Lab, Layout, Options};
 use serde_json::{Value, json};
 
 use crate::servers::{HOST, Site, log_in, start_registry, trusting};
@@ -16,7 +16,9 @@ const REPOSITORY: &str = "Team/pontoon";
 
 #[tokio::test]
 async fn a_release_is_published_for_every_platform_and_installs_without_its_registry() -> Result<()> {
-    let lab = Lab::start(Options { kubelet: true, ccm: false, nodes: 1, ..Options::default() }).await?;
+    // On a flat network the node reaches Proxmox with no agent, which spares a guest.
+    let options = Options { kubelet: true, ccm: false, agents: 0, nodes: 1, ..Options::default() };
+    let lab = Lab::start(Options { layout: Layout::Flat, ..options }).await?;
     let (host, dir) = (lab.client(), lab.dir());
     let root = dir.join("site");
     let release =
