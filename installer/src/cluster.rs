@@ -25,7 +25,7 @@ impl Cluster {
         let status = api.call(async |client| client.cluster_status().await)?;
         ensure!(
             status.authoritative,
-            "the cluster has no quorum, so nothing can be changed: see `pvecm status`"
+            "the cluster has no quorum, or this host runs without corosync, so nothing can be changed: see `pvecm status`"
         );
         let mut hosts = Vec::from_iter(status.hosts.into_iter().map(|status| Arc::new(Host::from(status))));
         hosts.sort_by(|a, b| a.name.cmp(&b.name));

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use bytes::Bytes;
 use serde_json::Value;
 
 use crate::{
@@ -96,6 +97,11 @@ impl Simulator {
     /// Without it, every download fails.
     pub fn set_internet(&self, reachable: bool) {
         self.shared.world().no_internet = !reachable;
+    }
+
+    /// What a host gets from a URL: see [`Self::publish`].
+    pub fn download(&self, url: &str) -> Option<Bytes> {
+        self.shared.world().download(url)
     }
 
     pub fn has_internet(&self) -> bool {

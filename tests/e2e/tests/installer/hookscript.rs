@@ -27,7 +27,8 @@ pub fn make_container(pve: &Pve) {
 fn hooked() -> Arc<Pve> {
     let pve = cluster(8, 1);
     make_container(&pve);
-    pve.host("pve1").shell(&format!("mkdir -p {SNIPPETS}; cp dist/* {SNIPPETS}"));
+    pve.host("pve1")
+        .shell(&format!("mkdir -p {SNIPPETS}; cp dist/installLB.sh dist/*.deb dist/SHA256SUMS {SNIPPETS}"));
     pve.admin("pct set 1100 -hookscript local:snippets/installLB.sh");
     pve
 }

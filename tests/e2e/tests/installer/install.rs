@@ -1,15 +1,17 @@
 //! What is made, and what later runs do.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::process::Command;
 
 use pontoon_e2e::in_checkout;
-use pontoon_simulator::{Grant, Version};
+use pontoon_simulator::Version;
 use serde_json::{Value, json};
 
 use crate::hosts::Pve;
 use crate::hosts::machine::REAL;
 use crate::support::*;
+
+const POOL: &str = "/pool/pontoon-k8s";
 
 fn steps(said: &str) -> Vec<&str> {
     said.lines().skip(1).take_while(|line| line.starts_with("  ")).collect()
@@ -23,13 +25,13 @@ fn made_from(pve: &Pve, vmid: u32) -> String {
     pve.simulator.guest(vmid).unwrap().os_template.unwrap()
 }
 
+/// Workload clusters hold the CCM's token.
 #[track_caller]
-pub fn assert_the_lab_has_the_same_ccm_token(pve: &Pve, version: Version) {
+pub fn assert_the_ccm_only_reads(pve: &Pve) {
     let state = pve.state();
-    let own = state.acl.iter().filter(|it| it[1] == "pontoon-k8s-ccm@pve");
-    let granted: Vec<_> = own.map(|[path, _, role]| Grant::new(path, &state.roles[role])).collect();
-    assert_eq!(granted, Grant::for_ccm(version));
-    assert!(granted.iter().flat_map(|grant| &grant.privileges).all(|name| name.ends_with(".Audit")));
+    let own = state.acl.iter().filter(|[_, holder, _]| holder == "pontoon-k8s-ccm@pve");
+    let granted = BTreeSet::from_iter(own.flat_map(|[.., role]| &state.roles[role]));
+    assert!(!granted.is_empty() && granted.iter().all(|name| name.ends_with(".Audit")), "{granted:?}");
 }
 
 #[test]
@@ -72,9 +74,10 @@ fn a_bare_host_gets_what_the_dry_run_said_and_a_second_run_changes_nothing() {
     assert_eq!(host.read("/sys/module/ip_vs/parameters/conn_tab_bits"), "20\n");
     assert_eq!(state.hosts["pve1"].conntrack_max, 1 << 20);
 
-    assert_the_lab_has_the_same_ccm_token(&pve, Version::V9);
+    assert_the_ccm_only_reads(&pve);
     for (path, privilege, granted) in [
-        ("/vms/101", "VM.Allocate", true),
+        (POOL, "VM.Allocate", true),
+        ("/vms/101", "VM.Allocate", false),
         ("/vms/100", "VM.Clone", false),
         ("/storage/pontoon-k8s", "Datastore.Allocate", true),
         ("/storage/local-lvm", "Datastore.Allocate", false),
@@ -88,7 +91,7 @@ fn a_bare_host_gets_what_the_dry_run_said_and_a_second_run_changes_nothing() {
     }
 
     assert_has(&pve.changes_nothing(ONE), &["Nothing needs to change"]);
-    pve.refuses("--range 192.0.2.100-192.0.2.120", &["was set up with --range 192.0.2.100-192.0.2.149"]);
+    pve.refuses("--subnet 203.0.113.0/24", &["was set up with --subnet 198.51.100.0/24"]);
 }
 
 #[test]
@@ -122,8 +125,8 @@ fn a_pair_shares_a_ca_a_peer_link_and_dhcp_and_shows_no_secret() {
         assert_has(&pve.host(host).read("/etc/sysctl.d/31-pontoon-k8s.conf"), &["tcp_be_liberal = 1"]);
         assert!(pve.host(host).has("/sys/module/ip_vs") && !pve.host("pve1").has("/sys/module/ip_vs"));
     }
-    assert_the_lab_has_the_same_ccm_token(&pve, Version::V8);
-    assert!(privileges(&pve, "capi", "/vms/200").contains("VM.Monitor"));
+    assert_the_ccm_only_reads(&pve);
+    assert!(privileges(&pve, "capi", POOL).contains("VM.Monitor"));
     pve.assert_credentials_work(&[100, 101]);
 
     let key_line = |file| pve.container(100).read(file).lines().nth(2).unwrap().to_owned();
@@ -192,10 +195,16 @@ fn check_what_kubernetes_gets(pve: &Pve) {
         pve.container(100).run(&[&format!("{REAL}/pontoon-capi"), "doctor", "-f", "secrets.yaml"], b"");
     assert_has(&(doctor.stdout + &doctor.stderr), &["192.0.2.21:8006", "nreachable"]);
 
-    let exported = pve.host("pve1").shell(". pontoon/k8s/clusterctl.env; env");
-    let mut variables: Vec<_> = exported.lines().filter_map(|line| line.split_once('=')).collect();
-    variables.extend([("CLUSTER_NAME", "prod"), ("KUBERNETES_VERSION", "v1.34.3")]);
-    variables.extend([("VM_SSH_KEYS", "ssh-ed25519 AAAA"), ("TEMPLATE_NAME", "debian-13")]);
+    // What is in the shell's file is in clusterctl's too, and the latter is all that the default template needs.
+    let mut config: BTreeMap<String, Value> = serde_saphyr::from_str(&pve.output("clusterctl.yaml")).unwrap();
+    assert_eq!(config.remove("providers").unwrap()[0]["name"], "pontoon");
+    let exported = pve.host("pve1").shell("env -i sh -c '. pontoon/k8s/clusterctl.env; env -u PWD'");
+    for (name, value) in exported.lines().map(|line| line.split_once('=').unwrap()) {
+        assert_eq!(config[name], value);
+    }
+    let mut variables: Vec<_> =
+        config.iter().map(|(name, it)| (name.as_str(), it.as_str().unwrap())).collect();
+    variables.push(("CLUSTER_NAME", "prod"));
     let manifests = pontoon_lab::clusterctl::generate("", &variables).unwrap();
     assert_has(&manifests, &["198.51.100.64-198.51.100.191", "198.51.100.4", "198.51.100.5", "pontoon-k8s"]);
 }
@@ -216,12 +225,12 @@ fn flat_with_a_peer_bridge_leaves_sdn_alone_even_with_pending_changes() {
     assert_eq!(pve.agent_config(101)["loadbalancer"]["mode"], "flat");
     assert_eq!(pve.agent_config(101)["group"]["members"][1]["fixed"], "192.0.2.14/24");
     assert!(privileges(&pve, "capi", "/sdn/zones/localnetwork/vmbr0").contains("SDN.Use"));
-    assert!(!privileges(&pve, "ccm", "/vms/200").contains("VM.Monitor"));
+    assert!(!privileges(&pve, "ccm", POOL).contains("VM.Monitor"));
 
     // After an upgrade of Proxmox, the roles get what only the new version has.
     pve.simulator.edit_options(|options| options.version = Version::V9);
     pve.setup("");
-    assert!(privileges(&pve, "ccm", "/vms/200").contains("VM.GuestAgent.Audit"));
+    assert!(privileges(&pve, "ccm", POOL).contains("VM.GuestAgent.Audit"));
 }
 
 #[test]
@@ -275,19 +284,13 @@ fn a_host_whose_tools_refuse_debian_13_gets_debian_12() {
 }
 
 #[test]
-fn a_custom_certificate_needs_its_names_and_it_runs_from_a_checkout() {
+fn a_custom_certificate_needs_its_names() {
     let pve = cluster(9, 1);
     let host = pve.host("pve1");
     host.write("/etc/pve/nodes/pve1/pveproxy-ssl.pem", "from ACME");
     pve.refuses(ONE, &["pve1 has a custom or ACME certificate", "--proxmox-url"]);
 
-    let scripts = crate::hosts::machine::files_under(&in_checkout("scripts"));
-    scripts
-        .iter()
-        .for_each(|(path, (_, content))| host.write(&format!("/root/scripts{}", path.display()), content));
-    pve.admin(&format!(
-        "/usr/bin/python3 scripts/setup-proxmox {ONE} --proxmox-url https://pve1.example.com:8006"
-    ));
+    pve.setup(&format!("{ONE} --proxmox-url https://pve1.example.com:8006"));
     let provider = &pve.secret("pontoon-proxmox")["stringData"];
     assert_eq!(
         (&provider["url"], &provider["root_ca"]),

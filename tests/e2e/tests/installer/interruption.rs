@@ -69,11 +69,12 @@ fn prepared() -> Arc<Pve> {
     let pve = cluster(9, 2);
     pve.host("pve1").write(DATACENTER_FIREWALL, "[OPTIONS]\nenable: 1\n");
     pve.watch_scripts("pve1");
+    pve.publish_debian_image();
     pve
 }
 
-fn everything(pve: &Pve) -> String {
-    format!("{ONE} {PAIR} --dhcp {}", pve.offer_image())
+fn everything() -> String {
+    format!("{ONE} {PAIR} --dhcp --template")
 }
 
 /// The state, and the files with their modes.
@@ -94,7 +95,7 @@ fn assert_installed(pve: &Pve, expected: &BTreeSet<(usize, String)>, after: &str
 
 fn undisturbed() -> BTreeSet<(usize, String)> {
     let pve = prepared();
-    pve.setup(&everything(&pve));
+    pve.setup(&everything());
     outline(&pve)
 }
 
@@ -114,7 +115,7 @@ fn an_installation_and_its_removal_go_on_from_every_point() {
     let pve = prepared();
     let bare = pve.snapshot().lasting();
 
-    let points = kill_in_turn(&pve, &everything(&pve)).join("\n");
+    let points = kill_in_turn(&pve, &everything()).join("\n");
     let some =
         ["Before pve1: pvesh create /cluster/sdn/zones", "After pve2: pct create", "After 101: lbagent init"];
     assert_has(&points, &some);
@@ -147,7 +148,7 @@ fn after_a_single_kill_at_any_point_the_next_run_finishes() {
     for number in 0.. {
         let pve = prepared();
         let bare = pve.snapshot().lasting();
-        let Some(point) = kill_once(&pve, &everything(&pve), number) else {
+        let Some(point) = kill_once(&pve, &everything(), number) else {
             return assert!(number > 80, "there were only {number} points");
         };
         assert_installed(&pve, &expected, &point);

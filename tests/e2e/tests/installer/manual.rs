@@ -1,7 +1,5 @@
 //! The commands of the installer's guide that are typed on a Proxmox host.
 
-use std::collections::BTreeSet;
-
 use pontoon_e2e::read;
 
 use crate::hookscript::make_container;

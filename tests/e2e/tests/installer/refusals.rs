@@ -11,7 +11,7 @@ fn options_that_do_not_fit_together() {
     pve.host("pve2").shell("ip route add 203.0.113.0/25 via 192.0.2.1");
     pve.refuses("", &["give --egress, --management, --range, --subnet"]);
     for (options, words) in [
-        ("--range 192.0.2.150-192.0.2.100", &["it ends before it starts"][..]),
+        ("--range 192.0.2.150-192.0.2.100", &["ends before it starts"][..]),
         ("--range 192.0.2.5/24", &["ambiguous: write 192.0.2.0/24"]),
         ("--subnet 198.51.100.1/24", &["ambiguous: write 198.51.100.0/24"]),
         ("--admin-sources 192.0.2.5/24", &["ambiguous"]),
@@ -66,7 +66,7 @@ fn pending_changes_of_others_are_never_applied() {
     let pve = cluster(9, 2);
     pve.admin("pvesh create /cluster/sdn/zones --zone theirs --type vxlan --peers 192.0.2.21");
     pve.admin("pvesh create /cluster/sdn/vnets --vnet office --zone theirs --tag 100001");
-    pve.refuses(ONE, &["pending changes that are not this installation's (zone theirs, vnet office)"]);
+    pve.refuses(ONE, &["pending changes that are not this installation's (vnet office, zone theirs)"]);
 
     pve.admin("pvesh set /cluster/sdn");
     let applied = pve.state().sdn.clone();
@@ -115,9 +115,9 @@ fn a_cluster_or_files_that_are_not_fit() {
     pve.simulator.set_quorum(false);
     pve.refuses(ONE, &["no quorum"]);
     pve.simulator.set_quorum(true);
-    let alone = cluster(9, 1);
-    alone.host("pve1").write("/etc/pve/corosync.conf", "nodelist {}");
-    alone.refuses(ONE, &["runs without corosync"]);
+    pve.simulator.set_corosync("pve1", false);
+    pve.refuses(ONE, &["runs without corosync"]);
+    pve.simulator.set_corosync("pve1", true);
     pve.simulator.set_host_state("pve2", HostState::Offline);
     pve.refuses(&format!("{ONE} {PAIR}"), &["two hosts that are online"]);
 
@@ -130,8 +130,8 @@ fn a_cluster_or_files_that_are_not_fit() {
     host.shell("echo >>\"$(ls dist/*.deb)\"");
     pve.refuses(ONE, &["does not match its checksum"]);
 
-    host.write(RECORD, r#"{"version": 2, "name": "k8s", "more": []}"#);
-    pve.refuses("--remove", &["has version 2"]);
+    host.write(RECORD, r#"{"version": 99, "name": "k8s", "more": []}"#);
+    pve.refuses("--remove", &["has version 99"]);
     host.write(RECORD, r#"{"version": 1, "na"#);
     pve.refuses(ONE, &["is damaged"]);
 }

@@ -131,7 +131,7 @@ fn a_record_of_version_1_is_understood() {
     let pve = cluster(9, 1);
     pve.admin("pveum role add Pontoon-k8s-CCM --privs VM.Audit");
     pve.admin("pveum user add pontoon-k8s-ccm@pve --comment 'pontoon-setup k8s 0123456789abcdef'");
-    pve.host("pve1").write(RECORD, include_str!("record-v1.json"));
+    pve.host("pve1").write(RECORD, include_str!("fixture/record-v1.json"));
     pve.setup("--remove");
     assert!(pve.state().roles.is_empty() && pve.state().users.is_empty());
 }

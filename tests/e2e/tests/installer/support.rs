@@ -22,20 +22,18 @@ pub const FLAT_PAIR: &str = "--no-probe --flat --egress 192.0.2.10 --management 
                              --fixed 192.0.2.13,192.0.2.14 --range 192.0.2.100-192.0.2.149";
 pub const AGENT_CONFIG: &str = "/etc/lbmanager/lbmanager.yaml";
 pub const DATACENTER_FIREWALL: &str = "/etc/pve/firewall/cluster.fw";
+const INSTALLER: &str = "/root/dist/setup-proxmox";
 pub const RECORD: &str = "/etc/pve/priv/pontoon/k8s.json";
 
-/// What `scripts/package` would leave in dist/, with an empty package. Stand-ins take the place of its programs.
+/// What `scripts/package` would leave in dist/ beside the installer, with an empty package.
 pub fn dist(version: &str) -> Files {
     const SCRIPT: &str = r#"
         mkdir -p -m 755 deb/DEBIAN dist
         printf 'Package: pontoon-agent\nVersion: %s\nArchitecture: amd64\nMaintainer: test\nDescription: test\n' "$2" >deb/DEBIAN/control
         dpkg-deb -Znone --build deb "dist/pontoon-agent_$2_amd64.deb"
-        git -C "$1" archive bec965b scripts | tar -x
-        /usr/bin/python3 scripts/lib/package-installer --out dist --version "$2"
-        # Compiled beforehand, since most of a run's time would go to that, and there are hundreds of runs.
-        /usr/bin/python3 -m zipfile --extract dist/setup-proxmox source
-        /usr/bin/python3 -m compileall -q -b --invalidation-mode unchecked-hash source
-        /usr/bin/python3 -m zipapp source --output dist/compiled
+        install "$1/scripts/installLB.sh" dist
+        printf 'providers:\n  - {name: pontoon, type: InfrastructureProvider, url: "%s"}\n' \
+          "https://example.com/v$2/infrastructure-components.yaml" >dist/clusterctl.yaml
         cd dist && sha256sum -- * >../sums && mv ../sums SHA256SUMS"#;
     let folder = tempfile::tempdir().unwrap();
     let mut build = Command::new("sh");
@@ -110,21 +108,33 @@ impl Snapshot {
 
 impl Pve {
     pub fn copy_dist(&self, host: &str, dist: &Files) {
+        if !self.host(host).has(INSTALLER) {
+            self.host(host).place_program("setup-proxmox", INSTALLER);
+        }
         self.host(host).enter(|| {
-            let _ = std::fs::remove_dir_all("/root/dist");
+            let old = std::fs::read_dir("/root/dist").unwrap().map(|file| file.unwrap().path());
+            old.filter(|path| path != INSTALLER).for_each(|path| std::fs::remove_file(path).unwrap());
             for (path, (mode, content)) in dist {
                 machine::write(&format!("/root/dist{}", path.display()), content, *mode);
             }
         });
     }
 
-    /// Puts a cloud image where the hosts can download it, and gives the options that make a template from it.
-    pub fn offer_image(&self) -> String {
-        String::new()
+    /// Puts Debian's cloud image and its checksums where the hosts can download them.
+    pub fn publish_debian_image(&self) {
+        const FOLDER: &str = "https://cloud.debian.org/images/cloud/trixie/latest";
+        const FILE: &str = "debian-13-generic-amd64.qcow2";
+        // A header that gives the disk's size.
+        let image = [&b"QFI\xfb"[..], &[0; 20], &(3_u64 << 30).to_be_bytes()].concat();
+        let sum = self.host("pve1").run(&["/usr/bin/sha512sum"], &image).succeeded();
+        self.simulator.publish(&format!("{FOLDER}/SHA512SUMS"), sum.replace('-', FILE));
+        self.simulator.publish(&format!("{FOLDER}/{FILE}"), image);
     }
 
+    /// A faked agent carries no traffic.
     pub fn try_setup(&self, args: &str) -> Reply {
-        self.run("pve1", &format!("/usr/bin/python3 -S dist/compiled {args}"))
+        let untested = if self.real_agents.get().is_none() { "--no-traffic-test" } else { "" };
+        self.run("pve1", &format!("dist/setup-proxmox {untested} {args}"))
     }
 
     #[track_caller]
@@ -137,7 +147,7 @@ impl Pve {
     pub fn refuses(&self, args: &str, words: &[&str]) {
         let before = self.snapshot();
         let reply = self.try_setup(args);
-        assert!(matches!(reply.status, 1 | 2) && !reply.stderr.contains("Traceback"), "{args}: {reply:?}");
+        assert!(matches!(reply.status, 1 | 2) && !reply.stderr.contains("panicked"), "{args}: {reply:?}");
         assert_has(&reply.stderr, words);
         assert_same(&self.snapshot(), &before);
     }

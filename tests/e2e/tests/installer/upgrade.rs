@@ -1,10 +1,10 @@
 //! A later run brings an older installation to what a first run makes today.
 
-use pontoon_simulator::{Sdn, Version};
+use pontoon_simulator::Sdn;
 use serde_json::Value;
 
 use crate::hosts::{Pve, Reply};
-use crate::install::assert_the_lab_has_the_same_ccm_token;
+use crate::install::assert_the_ccm_only_reads;
 use crate::support::*;
 
 /// Takes from a flat pair its peer link, its memory and its hosts' TCP setting.
@@ -74,7 +74,7 @@ fn privileges_memory_and_the_zone_follow_the_cluster_even_while_a_service_is_dar
         &pve.setup(""),
         &["take VM.Monitor away from the role Pontoon-k8s-CCM", "reports: web has no backend"],
     );
-    assert_the_lab_has_the_same_ccm_token(&pve, Version::V8);
+    assert_the_ccm_only_reads(&pve);
     let state = pve.state();
     assert!(state.guests.values().all(|guest| guest.config["memory"] == "1536"));
     assert_eq!(

@@ -2,9 +2,10 @@
 
 use std::ffi::OsStr;
 use std::os::unix::fs::symlink;
+use std::path::PathBuf;
 
 use anyhow::Result;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::release::{self, PROVIDERS};
 use crate::objects::Objects;
@@ -13,7 +14,14 @@ use crate::{ApiServer, Command, clusterctl};
 const VERSION: &str = concat!("v", env!("CARGO_PKG_VERSION"));
 
 /// The real clusterctl, set up for one API server. It runs on that server's host, which has no way out of the lab.
-pub struct Clusterctl(Command);
+#[derive(Clone)]
+pub struct Clusterctl {
+    /// `env`, with the variables for that server.
+    environment: Command,
+    program: PathBuf,
+    config: PathBuf,
+    repositories: Value,
+}
 
 impl Clusterctl {
     /// Packages the provider, with its images in `registry`, and makes it and Cluster API known to clusterctl.
@@ -36,25 +44,35 @@ impl Clusterctl {
             symlink(pinned.join("metadata.yaml"), repository.join("metadata.yaml"))?;
             providers.push(json!({"name": provider.name, "type": provider.kind, "url": url}));
         }
+        let repositories = json!({"providers": providers, "cert-manager": {"externallyProvisioned": "true"}});
         // The environment overrides these variables.
-        let config = json!({
-            "providers": providers,
-            "cert-manager": {"externallyProvisioned": "true"},
-            "CLUSTER_TOPOLOGY": "true",
-            "EXP_KUBEADM_BOOTSTRAP_FORMAT_IGNITION": "true",
-        });
+        let mut config = repositories.clone();
+        for gate in ["CLUSTER_TOPOLOGY", "EXP_KUBEADM_BOOTSTRAP_FORMAT_IGNITION"] {
+            config[gate] = "true".into();
+        }
         let config = host.sandbox().write(&format!("{folder}/clusterctl.yaml"), config.to_string())?;
         define_cert_manager(kubernetes).await?;
 
-        let mut command = host.command(clusterctl::program()?).arg("--config").arg(config);
+        let mut environment =
+            host.command("env").env("KUBECONFIG", kubernetes.kubeconfig_for(kubernetes.address())?);
         for (name, value) in clusterctl::environment(&dir) {
-            command = command.env(name, value);
+            environment = environment.env(name, value);
         }
-        Ok(Self(command.env("KUBECONFIG", kubernetes.kubeconfig_for(kubernetes.address())?)))
+        Ok(Self { environment, program: clusterctl::program()?, config, repositories })
     }
 
     pub fn command(&self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
-        self.0.clone().args(args)
+        self.beside(&self.program).arg("--config").arg(&self.config).args(args)
+    }
+
+    /// Another program on that host, with the same kubeconfig and home.
+    pub fn beside(&self, program: impl AsRef<OsStr>) -> Command {
+        self.environment.clone().arg(program)
+    }
+
+    /// The part of its config that says where the providers are.
+    pub fn repositories(&self) -> &Value {
+        &self.repositories
     }
 }
 

@@ -9,8 +9,11 @@ use std::ffi::OsStr;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::rbac::v1::ClusterRole;
+use kube::api::Patch;
 use kube::{Api, ResourceExt};
+use serde_json::json;
 
 pub use self::installation::Clusterctl;
 pub(crate) use self::managers::Pod;
@@ -30,12 +33,30 @@ impl Management {
     pub async fn start(kubernetes: Arc<ApiServer>, registry: &str) -> Result<Self> {
         let clusterctl = Clusterctl::prepare(&kubernetes, registry).await?;
         clusterctl.command(["init", "--infrastructure=pontoon"]).run().await?;
+        Self::run(kubernetes, clusterctl).await
+    }
+
+    /// Starts Cluster API's own managers, once `clusterctl init` has installed them.
+    pub(crate) async fn run(kubernetes: Arc<ApiServer>, clusterctl: Clusterctl) -> Result<Self> {
         // Only now, since the garbage collector looks for new kinds but twice a minute.
         let kubernetes_controllers = kubernetes.start_management_controllers()?;
         wait_for_aggregated_roles(&kubernetes).await?;
         let mut processes = managers::start(&kubernetes).await?;
         processes.push(kubernetes_controllers);
         Ok(Self { kubernetes, clusterctl, _processes: processes })
+    }
+
+    /// `clusterctl init --wait-providers` waits for this.
+    pub(crate) async fn mark_available(&self) -> Result<()> {
+        let client = self.kubernetes.client();
+        let available =
+            Patch::Merge(json!({"status": {"conditions": [{"type": "Available", "status": "True"}]}}));
+        for deployment in Api::<Deployment>::all(client.clone()).list(&Default::default()).await? {
+            let api =
+                Api::<Deployment>::namespaced(client.clone(), &deployment.namespace().unwrap_or_default());
+            api.patch_status(&deployment.name_any(), &Default::default(), &available).await?;
+        }
+        Ok(())
     }
 
     pub fn kubernetes(&self) -> &ApiServer {

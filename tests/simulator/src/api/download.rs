@@ -54,6 +54,12 @@ pub(super) fn download(world: &mut World, request: &Request) -> Reply {
     Ok(world.begin(caller, host, "download", name, job).into())
 }
 
+impl World {
+    pub fn download(&self, url: &str) -> Option<Bytes> {
+        self.published.get(url).filter(|_| !self.no_internet).cloned()
+    }
+}
+
 impl Download {
     fn begin(&self, world: &mut World) -> Result<(), String> {
         world.tasks.print(format!("downloading {} to {}", self.url, self.volume));
@@ -90,7 +96,7 @@ impl Download {
     }
 
     fn published(&self, world: &mut World) -> Result<Bytes, String> {
-        world.published.get(&self.url).filter(|_| !world.no_internet).cloned().ok_or_else(|| {
+        world.download(&self.url).ok_or_else(|| {
             world.tasks.print("2026-01-01 00:00:00 ERROR 404: Not Found.");
             "download failed: exit code 8".into()
         })

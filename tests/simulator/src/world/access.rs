@@ -2,8 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use crate::Version;
-
 /// The user, whom no check stops. Even this user's tokens are not it.
 pub(crate) const ROOT: &str = "root@pam";
 
@@ -27,11 +25,6 @@ impl Grant {
             path: path.into(),
             privileges: privileges.into_iter().map(|name| name.as_ref().into()).collect(),
         }
-    }
-
-    /// All that the installer grants to the CCM's token. One of its tests holds the two together.
-    pub fn for_ccm(version: Version) -> Vec<Self> {
-        vec![Self::new("/", privileges::ccm(version))]
     }
 
     /// The role NoAccess, which also overrides what a pool gives.

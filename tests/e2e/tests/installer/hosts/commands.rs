@@ -4,6 +4,7 @@ use std::fs;
 use std::io::{Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::Stdio;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, LazyLock};
 
@@ -66,10 +67,21 @@ pub fn link_commands(folder: &str, names: &[&str]) {
 impl Pve {
     /// Runs a command line on a host. No command may be misused meanwhile, and every call must fit the schema.
     pub fn run(&self, host: &str, line: &str) -> Reply {
+        self.run_from(host, line, Stdio::null())
+    }
+
+    /// As [`Self::run`], with a terminal as its input, in which this has been typed.
+    pub fn run_in_terminal(&self, host: &str, line: &str, typed: &str) -> Reply {
+        let terminal = nix::pty::openpty(None, None).unwrap();
+        nix::unistd::write(&terminal.master, typed.as_bytes()).unwrap();
+        self.run_from(host, line, terminal.slave.into())
+    }
+
+    fn run_from(&self, host: &str, line: &str, input: Stdio) -> Reply {
         self.publish_guests();
         let script = format!("exec {line}");
         let started = |child: &std::process::Child| self.program.store(child.id(), Ordering::SeqCst);
-        let reply = self.host(host).enter(|| machine::run(&["/bin/sh", "-c", &script], b"", started));
+        let reply = self.host(host).enter(|| machine::run_from(&["/bin/sh", "-c", &script], input, started));
         self.program.store(0, Ordering::SeqCst);
         // Not `write`, whose waiting would hold up a command that an unfinished one is waiting for.
         while self.busy.try_write().is_err() {

@@ -5,8 +5,8 @@ use serde_json::Value;
 
 use super::{Pve, Reply, machine};
 
-pub const COMMANDS: [&str; 9] =
-    ["dpkg-query", "pvesh", "pct", "pveum", "pveam", "pvesm", "ssh", "modprobe", "sysctl"];
+pub const COMMANDS: [&str; 10] =
+    ["dpkg-query", "pvesh", "pct", "pveum", "pveam", "pvesm", "ssh", "modprobe", "sysctl", "wget"];
 const LIMIT: &str = "net.netfilter.nf_conntrack_max";
 const LIBERAL: &str = "net.netfilter.nf_conntrack_tcp_be_liberal";
 /// Tells a VNet's bridge from one that a test has made.
@@ -20,6 +20,10 @@ impl Pve {
             ["dpkg-query", "--show", "--showformat", "${Version}", "pve-container"] => {
                 Reply::text(self.simulator.hosts()[host].container_tools.map(|it| it.to_string()).join("."))
             }
+            ["wget", .., "--output-document=-", url] => match self.simulator.download(url) {
+                Some(file) => Reply::text(String::from_utf8_lossy(&file)),
+                None => Reply { status: 4, ..Reply::failure(format!("wget: cannot fetch {url}")) },
+            },
             ["modprobe", modules @ ..] => self.modprobe(host, modules),
             ["sysctl", "-n", LIMIT] => Reply::text(self.edit(|it| it.host(host).conntrack_max)),
             ["sysctl", "-n", LIBERAL] => Reply::text(self.edit(|it| u8::from(it.host(host).liberal))),
