@@ -29,7 +29,7 @@ fn broken_links(page: &Page) -> Vec<String> {
     page.links.iter().filter(|link| !link.contains("://") && !leads_somewhere(link)).cloned().collect()
 }
 
-/// Nothing of ours is published, so only the reader's own registry or server can have it.
+/// Nothing of ours is published, so only the reader's own registry or server can have it, or the placeholder OWNER.
 fn unpublished(text: &str) -> Vec<&str> {
     // The last two are prefixes of labels, and no hosts.
     const HARMLESS: [&str; 5] = ["example.com", ".example", ".test", ".pontoon", ".x-k8s.io"];
@@ -41,7 +41,11 @@ fn unpublished(text: &str) -> Vec<&str> {
         word.contains('/') && is_domain && !HARMLESS.iter().any(|ending| host.ends_with(ending))
     };
     let words = text.split(|letter: char| letter.is_whitespace() || "`'\"()<>[]=,".contains(letter));
-    words.filter(|word| word.contains("pontoon") || word.contains("Pontoon")).filter(is_public).collect()
+    words
+        .filter(|word| word.contains("pontoon") || word.contains("Pontoon"))
+        .filter(is_public)
+        .filter(|word| !word.contains("/OWNER/"))
+        .collect()
 }
 
 #[test]
