@@ -1,7 +1,7 @@
 //! Removes what a VM leaves behind: volumes and IPAddressClaims.
 
 use pontoon_capi_api::upstream::is_deleting;
-use pontoon_proxmox::{GuestRef, Params, Upid, VolumeId};
+use pontoon_proxmox::{Disk, GuestConfig, GuestRef, Params, Upid, VolumeId};
 
 use super::action::{Action, Effect, TaskCall};
 use super::input::{ClaimState, PlanInput, VolumeList};
@@ -71,6 +71,20 @@ pub fn reserve_vmid(input: PlanInput, vm: &Vm) -> Planned<Option<Action>> {
         .maybe("pool", input.pool()?);
     let call = TaskCall::Reserve(GuestRef::vm(host, vm.vmid), options);
     tasks::start(input, Box::new(record.clone()), vm.vmid, call).map(Some)
+}
+
+/// A cloud-init volume stays recorded after its drive is removed, in case Proxmox has left it. A token that is
+/// scoped to a pool can see that it is gone only while the VM exists.
+pub fn before_destroying(input: PlanInput, vm: &Vm, config: &GuestConfig) -> Planned<Option<Action>> {
+    if config.disks().iter().any(Disk::is_cloud_init) {
+        return Ok(None);
+    }
+    for recorded in vm.volumes.iter().filter(|recorded| recorded.is_cloud_init()) {
+        if listed(input, recorded)?.is_none() {
+            return Ok(Some(forget(input, recorded)));
+        }
+    }
+    Ok(None)
 }
 
 /// The next step after our task has destroyed the VM, for the disks that no list will show. Only the task knows.

@@ -64,7 +64,7 @@ pub fn plan(input: PlanInput) -> Planned<Action> {
     );
     let (spec, storages) =
         (&object.spec, &input.observed.inventory.as_ref().ok_or(Query::Inventory)?.storages);
-    let pool = input.pool()?;
+    let pool = usable_pool(input, vmid)?;
     let call = match template {
         Some(template) => {
             let clone = CloneSpec {
@@ -99,6 +99,23 @@ pub fn plan(input: PlanInput) -> Planned<Action> {
         volumes,
     };
     tasks::start(input, record.with(|record| (record.vm, record.queued_for) = (Some(vm), None)), vmid, call)
+}
+
+/// Proxmox's refusal would name neither the pool nor the remedy, and would use up the machine's attempts.
+fn usable_pool(input: PlanInput, vmid: VmId) -> Planned<Option<String>> {
+    let (pool, held) = (input.pool()?, input.permissions()?);
+    let may_in = |pool: &String| held.may(&format!("/pool/{pool}"), "VM.Allocate");
+    if pool.as_ref().is_some_and(may_in) || held.may_on_guest(vmid, "VM.Allocate") {
+        return Ok(pool);
+    }
+    let place = pool.map_or_else(
+        || "outside a pool, and has no pool of its own".into(),
+        |pool| format!("in the pool {pool}"),
+    );
+    wait(
+        Reason::ProxmoxError,
+        format!("the token lacks VM.Allocate {place}: `pontoon-capi doctor` gives the remedy"),
+    )
 }
 
 /// A clone takes one format for all its disks, and ignores it on the storages that do not have it.

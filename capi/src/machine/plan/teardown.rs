@@ -173,6 +173,9 @@ fn destroy(input: PlanInput, vm: &Vm, guest: GuestRef, config: &GuestConfig) -> 
             stop
         });
     }
+    if let Some(action) = cleanup::before_destroying(input, vm, config)? {
+        return Ok(action);
+    }
     // Proxmox should spare the volumes of other VMIDs, such as CSI's. Detached, they are certain to be.
     let changes = borrowed.iter().fold(changes, |changes, (key, _)| changes.delete(key));
     change(&guest, config, changes).map_or_else(|| start_task(TaskCall::Destroy(guest.clone())), Ok)

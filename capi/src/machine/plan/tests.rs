@@ -168,7 +168,10 @@ impl Fixture {
                 observed.privileges.insert(path, held.map(|name| (name.into(), true)).into());
             }
             Query::Permissions => {
-                observed.permissions = Some(Permissions::new("a@pve!t", [("/", "VM.Clone", true)]))
+                observed.permissions = Some(Permissions::new(
+                    "a@pve!t",
+                    ["VM.Allocate", "VM.Clone"].map(|name| ("/", name, true)),
+                ))
             }
             Query::NextVmId => observed.next_vmid = Some(vmid(100)),
             Query::VmIdFree(vmid) => _ = observed.free_vmids.insert(vmid, true),

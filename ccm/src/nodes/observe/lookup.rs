@@ -350,7 +350,10 @@ fn no_match(node: &ObservedNode) -> LookupError {
     let searched = if criteria.is_empty() {
         "the Node reports no system UUID to search for".into()
     } else {
-        format!("no guest that the token may read (VM.Audit) {}", criteria.join(" or "))
+        format!(
+            "no guest that the token may read (VM.Audit) {}; check that its guest is in the token's resource pool",
+            criteria.join(" or ")
+        )
     };
     let message = match (&identity.provider_id, identity.location()) {
         (_, Some((Some(region), _))) => {

@@ -39,6 +39,7 @@ async fn debians_cloud_init_finds_our_iso_and_renders_the_hostname_addresses_and
         "failureDomains": [{"name": "rack-a", "nodes": ["pve2"]}],
     });
     let world = World::on(proxmox().await, cluster).await;
+    world.grant_like_pool("/sdn/zones/localnetwork/vmbr0");
     let devices = json!([
         {"name": "net0", "mtu": 1450, "routes": [{"to": "203.0.113.0/24", "via": "198.51.100.9"}]},
         {"name": "net1", "bridge": "vmbr0", "dhcp4": true},
@@ -139,7 +140,10 @@ async fn a_flavors_blank_fields_are_unset_and_the_variables_that_it_does_not_use
         "network": {"networkDevices": [{"name": "net0", "vlan": 0}]},
     });
     let vm = world.boot("m", blank).await;
-    assert!(vm.pool.is_none() && !vm.get("net0").unwrap().contains("tag="), "{vm:?}");
+    assert!(
+        vm.pool.as_deref() == Some(pontoon_lab::tokens::POOL) && !vm.get("net0").unwrap().contains("tag="),
+        "{vm:?}"
+    );
 
     let event = world.event("UnusedVariables").await;
     assert_eq!([&event["type"], &event["involvedObject"]["kind"]], ["Warning", "Cluster"]);

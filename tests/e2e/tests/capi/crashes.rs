@@ -35,6 +35,8 @@ impl Lifecycle {
         let proxmox = bare_proxmox(Options::default()).await;
         proxmox.add_guest(template().set("ide2", "local-lvm:cloudinit"));
         let world = World::empty(proxmox).await;
+        // The installer's token would leave out the steps that make a pool and delete a leftover disk.
+        world.widen_token();
         world.proxmox.grant(&world.token.id, Grant::new("/", ["Sys.Console"]));
         let fault_injector = FaultInjector::start(&world);
         world.provision(json!({})).await;

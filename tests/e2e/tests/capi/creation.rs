@@ -77,6 +77,7 @@ async fn a_machine_goes_from_waiting_to_running_and_says_so_at_each_step() {
 #[tokio::test]
 async fn every_hardware_field_reaches_the_vm() {
     let world = World::usual().await;
+    world.widen_token();
     world.proxmox.edit_guest(TEMPLATE, |template| {
         template.set("net2", "virtio=BC:24:11:00:00:02,bridge=vmbr0");
         template.set("tags", "template");
@@ -180,6 +181,7 @@ async fn a_busy_cloud_init_volume_is_removed_in_the_end_so_that_the_vmid_can_be_
     let proxmox = bare_proxmox(Options::standalone()).await;
     proxmox.add_guest(template().set("ide2", "local-lvm:cloudinit"));
     let world = World::on(proxmox, json!({})).await;
+    world.widen_token();
     for joins in [true, false] {
         world.proxmox.make_volume_busy_once("vm-100-cloudinit");
         world.proxmox.make_volume_busy_once("vm-100-cloudinit");
@@ -310,6 +312,7 @@ async fn the_iso_goes_by_default_to_a_storage_that_the_token_may_use() {
     let proxmox = bare_proxmox(options).await;
     proxmox.add_guest(template());
     let world = World::on(proxmox, json!({})).await;
+    world.widen_token();
     world
         .proxmox
         .grant(&world.token.id, Grant::new("/storage", ["Datastore.Audit", "Datastore.AllocateSpace"]));

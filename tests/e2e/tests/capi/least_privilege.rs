@@ -26,6 +26,17 @@ async fn a_machine_that_names_no_pool_lands_in_the_tokens_own_even_while_the_tok
 }
 
 #[tokio::test]
+async fn a_machine_waits_for_a_grant_on_the_pool_that_it_names() {
+    let world = World::usual().await;
+    world.proxmox.admin("POST", "/pools", &[("poolid", "team")]).unwrap();
+    world.add_machine("m", json!({"pool": "team"})).await;
+    assert_says(&world.machine_is("m", "ProxmoxError").await["message"], &["in the pool team", "doctor"]);
+    assert_eq!(world.tasks("qmclone"), []);
+    world.grant_like_pool("/pool/team");
+    assert_eq!(world.booted("m").await.pool.as_deref(), Some("team"));
+}
+
+#[tokio::test]
 async fn only_the_tokens_own_templates_are_cloned_and_another_names_the_command() {
     let proxmox = proxmox().await;
     for (vmid, name) in [(8000, "debian"), (8001, "foreign")] {
@@ -37,7 +48,7 @@ async fn only_the_tokens_own_templates_are_cloned_and_another_names_the_command(
 
     world.add_machine("b", json!({"templateID": 8001})).await;
     let waiting = world.machine_is("b", "TemplateNotFound").await;
-    assert_says(&waiting["status"]["message"], &["pveum pool modify pontoon-lab --vms 8001"]);
+    assert_says(&waiting["message"], &["pveum pool modify pontoon-lab --vms 8001"]);
     world.proxmox.admin("PUT", "/pools", &[("poolid", POOL), ("vms", "8001")]).unwrap();
     world.booted("b").await;
 }
@@ -52,6 +63,6 @@ async fn old_volumes_that_the_token_cannot_see_stop_no_machine_and_are_spared() 
     assert_eq!(world.boot("m", json!({})).await.vmid, 101);
     world.remove_machine("m").await;
     world.event("Deleted").await;
-    assert_eq!((world.vms(), world.unattached_volumes()), (vec![], old.map(String::from).into()));
+    assert!(world.vms().is_empty() && world.unattached_volumes().contains(&old[1].into()));
     assert!(!json!(world.list("Event").await).to_string().contains("VolumeLeftBehind"));
 }

@@ -1,15 +1,16 @@
 //! A disk that Proxmox leaves behind, and that the provider cannot remove, is named and holds nothing up.
 
-use pontoon_simulator::{Grant, TaskFault, privileges};
+use pontoon_simulator::{Grant, TaskFault};
 use serde_json::json;
 
 use crate::world::{World, assert_says};
 
 const DISK: &str = "shared:100/vm-100-disk-0.qcow2";
 
-/// As the installer's token, which may delete only on the storage for ISOs.
+/// A token that sees every disk, and may delete only on the storage for ISOs.
 async fn without_the_right_to_delete_disks() -> World {
     let world = World::usual().await;
+    world.widen_token();
     let grant = Grant::new("/storage/shared", ["Datastore.Audit", "Datastore.AllocateSpace"]);
     world.proxmox.grant(&world.token.id, grant);
     world
@@ -35,6 +36,7 @@ async fn a_deletion_ends_if_the_token_may_not_delete_the_disk() {
 #[tokio::test]
 async fn a_deletion_ends_and_the_placeholder_goes_if_the_disk_stays_busy() {
     let world = World::usual().await;
+    world.widen_token();
     world.boot("m", json!({})).await;
     (0..100).for_each(|_| world.proxmox.make_volume_busy_once(DISK));
     world.remove_machine("m").await;
@@ -43,12 +45,8 @@ async fn a_deletion_ends_and_the_placeholder_goes_if_the_disk_stays_busy() {
 
 #[tokio::test]
 async fn a_token_for_one_pool_learns_from_the_task_of_a_disk_that_it_cannot_see() {
-    let world = without_the_right_to_delete_disks().await;
-    let all = privileges::provider(world.proxmox.version());
-    for grant in [Grant::new("/vms", ["Sys.Audit"]), Grant::new("/vms/9000", all)] {
-        world.proxmox.grant(&world.token.id, grant);
-    }
-    let spec = json!({"pool": "k8s", "disks": {"dataVolumes": [{"name": "data", "sizeGb": 1}]}});
+    let world = World::usual().await;
+    let spec = json!({"disks": {"dataVolumes": [{"name": "data", "sizeGb": 1}]}});
     world.boot("m", spec).await;
     world.proxmox.make_volume_busy_once(DISK);
     world.remove_machine("m").await;

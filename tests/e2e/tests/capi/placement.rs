@@ -136,6 +136,7 @@ async fn a_shared_template_is_cloned_straight_to_its_host_or_to_local_storage_by
     let proxmox = bare_proxmox(options).await;
     proxmox.add_guest(template().set("scsi0", "shared:8"));
     let world = World::on(proxmox, json!({})).await;
+    world.widen_token();
     assert_eq!(world.boot("direct", json!({"allowedNodes": ["pve3"]})).await.host, "pve3");
     assert_eq!(world.tasks("qmigrate"), []);
 
@@ -149,10 +150,11 @@ async fn a_shared_template_is_cloned_straight_to_its_host_or_to_local_storage_by
 #[tokio::test]
 async fn each_host_clones_its_own_copy_of_a_template_chosen_by_name_or_tags() {
     let proxmox = bare_proxmox(Options::default()).await;
+    let own = |vmid, name| GuestSpec::template(vmid, name).unset("net0").pool(pontoon_lab::tokens::POOL);
     for (vmid, host) in [(9001, "pve1"), (9002, "pve2")] {
-        proxmox.add_guest(GuestSpec::template(vmid, "debian").set("tags", "debian;v1.34").on(host));
+        proxmox.add_guest(own(vmid, "debian").set("tags", "debian;v1.34").on(host));
     }
-    proxmox.add_guest(GuestSpec::template(9003, "gpu").set("tags", "debian;gpu;v1.34").on("pve2"));
+    proxmox.add_guest(own(9003, "gpu").set("tags", "debian;gpu;v1.34").on("pve2"));
     let world = World::on(proxmox, json!({"allowedNodes": ["pve2", "pve3"]})).await;
     let tags = |tags: Value, policy| json!({"templateID": null, "templateSelector": {"matchTags": tags, "matchPolicy": policy}});
     for (source, expected) in [

@@ -177,6 +177,7 @@ async fn a_leftover_disk_is_spared_if_its_vmid_is_taken_while_its_removal_is_ann
 #[tokio::test]
 async fn a_disk_is_spared_whose_vm_takes_the_vmid_after_the_last_look() {
     let world = World::usual().await;
+    world.widen_token();
     let vmid = world.boot("a", json!({})).await.vmid;
     let (hooked, stays) = (world.proxmox.clone(), Arc::new(AtomicBool::new(false)));
     let arrived = stays.clone();
@@ -221,6 +222,7 @@ async fn a_vm_that_replaces_ours_under_the_same_vmid_and_notes_is_spared() {
 #[tokio::test]
 async fn a_vmid_range_is_kept_to_without_hidden_guests_old_disks_or_the_csi_vmid() {
     let world = World::usual().await;
+    world.widen_token();
     world.proxmox.add_guest(GuestSpec::container(9997, "hidden"));
     world.proxmox.grant(&world.token.id, pontoon_simulator::Grant::no_access("/vms/9997"));
     world.proxmox.add_volume("pve1", "shared:9998/vm-9998-disk-0.raw", 1 << 30);

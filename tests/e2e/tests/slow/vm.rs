@@ -63,6 +63,7 @@ async fn provision() -> (World, Guest) {
         "searchDomains": ["example.com"],
     });
     let world = World::on(proxmox, cluster).await;
+    world.grant_like_pool("/sdn/zones/localnetwork/vmbr0");
     world.patch("Secret", "bootstrap", json!({"stringData": {"value": user_data()}})).await;
     let second = json!({
         "name": "net1", "bridge": "vmbr0", "mtu": 1400, "routes": [{"to": "203.0.113.0/24", "via": "198.18.0.1"}],

@@ -134,6 +134,12 @@ impl World {
         proxmox.grant(&token.id, Grant::new("/", privileges::provider(proxmox.version())));
     }
 
+    /// Gives the token on another path what it has on its own pool.
+    pub fn grant_like_pool(&self, path: &str) {
+        let held = self.proxmox.privileges(&self.token.id, &format!("/pool/{POOL}"));
+        self.proxmox.grant(&self.token.id, Grant::new(path, held));
+    }
+
     pub fn credentials(&self) -> Value {
         let Token { id, secret } = &self.token;
         json!({"url": self.proxmox.url(), "token": id, "secret": secret, "root_ca": self.proxmox.ca_pem()})

@@ -96,7 +96,7 @@ async fn watched_kubeconfig(lab: &Lab, pve: &Proxmox) -> Result<(PathBuf, Arc<Mu
 pub async fn nodes_and_clusters_are_only_read(lab: &Lab) -> Result<()> {
     let options = pontoon_simulator::Options { version: Version::V8, ..Default::default() };
     let pve = Proxmox::for_provider(options).await;
-    pve.add_guest(GuestSpec::template(9000, "debian").pool(POOL));
+    pve.add_guest(GuestSpec::template(9000, "debian").unset("net0").pool(POOL));
     pve.add_guest(GuestSpec::vm(101, "node1").set("net0", "virtio,bridge=k8s").pool(POOL));
     pve.add_guest(GuestSpec::vm(102, "hidden"));
     let node = |name: &str, spec| json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}, "spec": spec});
