@@ -48,7 +48,7 @@ pub fn summary(installation: &Installation, containers: &[Container], version: &
     say(format!(
         "
 For Cluster API:
-  clusterctl init --config {copy}/clusterctl.yaml --infrastructure pontoon
+  clusterctl init --config {copy}/clusterctl.yaml --infrastructure pontoon --wait-providers
   kubectl apply --server-side -f {copy}/secrets.yaml
   clusterctl generate cluster prod --config {copy}/clusterctl.yaml | kubectl apply -f -
 

@@ -27,7 +27,8 @@ struct Killer {
 impl Killer {
     /// Whether the installer is dead by the end of this point.
     fn reach(&mut self, pve: &Pve, call: &str, phase: Phase) -> bool {
-        if self.killed_at.is_none() {
+        let has_only_read = phase == Phase::After && call.contains(": pvesh get ");
+        if self.killed_at.is_none() && !has_only_read {
             let (now, point) = (Some(pve.snapshot()), format!("{phase:?} {call}"));
             if std::mem::replace(&mut self.seen, now) != self.seen && (self.choose)(&point) {
                 pve.kill_program();
@@ -128,6 +129,31 @@ fn an_installation_and_its_removal_go_on_from_every_point() {
     let points = kill_in_turn(&pve, REMOVE).join("\n");
     assert_has(&points, &["After pve2: pct destroy", "After pve1: pvesh delete /cluster/sdn/zones/k8s"]);
     assert_same(&pve.snapshot().lasting(), &bare);
+}
+
+#[test]
+#[ignore = "takes minutes: `scripts/test --slow` runs it"]
+fn a_change_goes_on_from_every_point() {
+    let both = [prepared(), prepared()];
+    for pve in &both {
+        for host in ["pve1", "pve2"] {
+            pve.host(host).shell("ip link add vmbr1 up type bridge");
+        }
+        pve.setup(&format!("{ONE} --dhcp"));
+    }
+    let network = "--network dmz,bridge=vmbr1,cidr=203.0.113.10/24,router=203.0.113.1";
+    for change in [
+        format!("--no-probe {PAIR} {network} --metrics --bgp-asn 64513 --bgp-peer 192.0.2.1,asn=64512"),
+        "--management 192.0.2.11 --without network=dmz".into(),
+    ] {
+        both[0].setup(&change);
+        assert!(kill_in_turn(&both[1], &change).len() > 8);
+        let [expected, actual] = both.each_ref().map(|pve| {
+            let files = pve.container(100).shell("cat /etc/lbmanager/lb*.yaml /etc/dnsmasq.d/pontoon*");
+            (outline(pve), files)
+        });
+        assert_eq!((&actual.0 ^ &expected.0, actual.1), ([].into(), expected.1), "{change}");
+    }
 }
 
 /// Kills one run at its point of this number, and lets the next one finish.

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use pontoon_e2e::{read, wait_for};
 use pontoon_lab::{Clusterctl, Lab, Options, WAIT_TIMEOUT, plan, release};
-use serde_json::Value;
 
 use crate::hosts::Pve;
 use crate::hosts::machine::{self, REAL};
@@ -95,6 +94,8 @@ impl User {
     /// the lab's copy of Cluster API.
     fn publish_release(&self) -> Result<()> {
         let host = self.pve.host("pve1");
+        host.enter(|| nix::mount::umount("/root/dist/setup-proxmox"))?;
+        host.shell("rm -r dist");
         for (path, (mode, content)) in dist(VERSION) {
             host.enter(|| machine::write(&format!("/srv/dist{}", path.display()), &content, mode));
         }
@@ -175,10 +176,9 @@ async fn its_commands_lead_from_a_bare_host_to_a_served_service_and_back() -> Re
         assert_has(&read(PAGE), &[&format!("| `{file}` |")]);
     }
     let answer = wait_for("the Service to answer", async || {
-        let service = user.shell("kubectl --kubeconfig prod.kubeconfig get service web -o json").await?;
-        let mut service: Value = serde_json::from_str(&service)?;
-        let vip: IpAddr =
-            serde_json::from_value(service["status"]["loadBalancer"]["ingress"][0]["ip"].take())?;
+        let get =
+            "kubectl --kubeconfig prod.kubeconfig get service web -o jsonpath={.status.loadBalancer..ip}";
+        let vip: IpAddr = user.shell(get).await?.parse()?;
         user.lab.client().get((vip, 80)).await
     })
     .await;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind};
 use pontoon_simulator::Simulator;
 use serde_json::json;
 
@@ -11,7 +12,7 @@ use crate::cluster_api::{Clusterctl, MOVE_LABEL, Management, Pod};
 use crate::objects::Objects;
 use crate::proxmox::TEMPLATE;
 use crate::vm::Vms;
-use crate::{ApiServer, Controller, locked, plan, retry};
+use crate::{ApiServer, Controller, WAIT_TIMEOUT, locked, plan, retry_within};
 
 /// The simulator's tasks take a hundredth of their real time, so the provider looks more often than it would.
 const PROVIDER_ARGS: [&str; 2] = ["--poll-interval=250ms", "--retry-interval=2s"];
@@ -52,12 +53,14 @@ impl Lab {
     pub async fn follow_clusterctl_init(&self, clusterctl: Clusterctl, proxmox: &Simulator) -> Result<()> {
         let kubernetes = self.kubernetes.clone().context("this lab has no Kubernetes")?;
         // clusterctl notes each provider after its components, and ours comes last.
-        let noted = || {
-            kubernetes
-                .kubectl(["get", "providers/infrastructure-pontoon", "--namespace=pontoon-system"])
-                .run()
-        };
-        retry("clusterctl to install the provider", noted).await?;
+        let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(
+            "clusterctl.cluster.x-k8s.io",
+            "v1alpha3",
+            "Provider",
+        ));
+        let providers = Api::<DynamicObject>::namespaced_with(kubernetes.client(), "pontoon-system", &kind);
+        let noted = || async { anyhow::Ok(providers.get("infrastructure-pontoon").await?) };
+        retry_within("clusterctl to install the provider", 4 * WAIT_TIMEOUT, noted).await?;
         let management = Arc::new(Management::run(kubernetes.clone(), clusterctl).await?);
         locked(&self.managements).push(management.clone());
         self.provide_vms(&kubernetes, proxmox).await?;
