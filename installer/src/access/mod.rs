@@ -209,7 +209,17 @@ pub fn remove(installation: &Installation) -> Result<()> {
         Vec::from_iter(namesakes(installation)?.into_iter().filter(|(_, ours)| *ours).map(|(user, _)| user));
     for name in &going {
         let what = format!("remove the user {name}, with its token and grants");
-        installation.step(what, || api.delete(&format!("/access/users/{name}"), Params::new()))?;
+        installation.step(what, || {
+            // Proxmox would keep the secrets of a deleted user's tokens.
+            let user = users(installation)?
+                .into_iter()
+                .find(|user| text(user, "userid") == name)
+                .unwrap_or_default();
+            for token in user["tokens"].as_array().into_iter().flatten() {
+                api.delete(&format!("/access/users/{name}/token/{}", text(token, "tokenid")), Params::new())?;
+            }
+            api.delete(&format!("/access/users/{name}"), Params::new())
+        })?;
     }
     let (present, acl) = (roles(installation)?, acl(installation)?);
     let stays = |holder: &str| !going.iter().any(|user| holder.split('!').next() == Some(user));

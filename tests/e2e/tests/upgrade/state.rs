@@ -93,7 +93,9 @@ impl State {
         proxmox.guests().iter().for_each(|guest| proxmox.remove_guest(guest.vmid));
         for Vm { vmid, host, config, volumes } in &state.vms {
             volumes.iter().for_each(|(id, size)| proxmox.add_volume(host, id, *size));
-            proxmox.add_guest(GuestSpec::vm(*vmid, &config["name"]).unset("scsi0").on(host).running());
+            // The installer's run has put it into the pool.
+            let vm = GuestSpec::vm(*vmid, &config["name"]).pool(pontoon_lab::tokens::POOL);
+            proxmox.add_guest(vm.unset("scsi0").on(host).running());
             proxmox.edit_guest(*vmid, |guest| guest.config = config.clone());
         }
         Ok(state)
