@@ -49,7 +49,7 @@ pub fn run(shown: &str, argv: &[&str], stdin: &[u8]) -> Result<String> {
         child.wait_with_output()
     })?;
     if output.status.success() {
-        return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
+        return Ok(pontoon_input::decode(&output.stdout).into_owned());
     }
     let (said, status) = (String::from_utf8_lossy(&output.stderr), output.status.code());
     let lines = Vec::from_iter(said.trim().lines());

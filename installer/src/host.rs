@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use ipnet::{IpNet, Ipv4Net};
-use pontoon_proxmox::HostStatus;
+use pontoon_proxmox::{HostStatus, Storage};
 use serde_json::Value;
 
-use crate::api::text;
+use crate::api::{Api, text};
 use crate::command;
 
 pub const NODES: &str = "/etc/pve/nodes";
@@ -40,11 +40,19 @@ pub struct Host {
     pub online: bool,
     pub local: bool,
     links: Mutex<Option<Arc<Links>>>,
+    storages: OnceLock<Vec<Storage>>,
 }
 
 impl From<HostStatus> for Host {
     fn from(HostStatus { name, ip, online, local, .. }: HostStatus) -> Self {
-        Self { name, address: ip.unwrap_or_default(), online, local, links: Mutex::default() }
+        Self {
+            name,
+            address: ip.unwrap_or_default(),
+            online,
+            local,
+            links: Mutex::default(),
+            storages: OnceLock::new(),
+        }
     }
 }
 
@@ -89,6 +97,14 @@ impl Host {
 
     pub fn write(&self, path: &str, text: &str) -> Result<()> {
         self.shell(&format!("writing {path}"), WRITE_FILE, &[path], text.as_bytes()).map(drop)
+    }
+
+    /// As they were when they were first read, since each call of pvesh takes a second.
+    pub fn storages(&self, api: &Api) -> Result<Vec<Storage>> {
+        if self.storages.get().is_none() {
+            let _ = self.storages.set(api.call(async |client| client.storages(&self.name).await)?);
+        }
+        Ok(self.storages.get().cloned().unwrap_or_default())
     }
 
     /// As they were when they were last read.

@@ -84,8 +84,8 @@ fn run(action: &Action, mut given: Options) -> Result<()> {
     let known = listed(others.iter().map(|other| &other.name));
     let mut proposed = None;
     let settings = match own.first() {
-        // What it has made follows from the record alone.
-        Some(record) if action.remove || action.check => Settings::recorded(name, &record.settings)?,
+        Some(record) if action.check => Settings::recorded(name, &record.settings)?,
+        Some(record) if action.remove => complete::for_removal(name, &record.settings, &given)?,
         Some(record) => {
             complete::for_later_run(name, &record.settings, &given, &action.without, &cluster, &others)?
         }

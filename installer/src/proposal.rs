@@ -35,7 +35,8 @@ pub fn complete(
 ) -> Result<Options> {
     let host = &cluster.local;
     let lacking = missing(&given);
-    if given.is_empty() || ["egress", "management", "range"].iter().all(|key| lacking.contains(key)) {
+    let lacks_all = ["egress", "management", "range"].iter().all(|key| lacking.contains(key));
+    if lacks_all && !given.contains_key("template-url") && crate::vm_template::can_be_proposed(cluster) {
         given.insert("template".into(), "yes".into());
     }
     if !given.contains_key("bridge") {

@@ -13,6 +13,8 @@ use crate::record::Certificate;
 use crate::report::{wait_until, warn};
 
 pub const READY_TIME: Duration = Duration::from_secs(120);
+/// A little more than the grace period after a change of the group.
+const GRANTING_TIME: Duration = Duration::from_secs(150);
 const RENEW_SECONDS: i64 = 90 * 24 * 3600;
 const SEPARATOR: &str = "next-file\n";
 const ISSUE: &str = r#"lbctl cert issue "$@" --dir "$dir" -o json
@@ -59,6 +61,14 @@ impl Status {
         self.agents.iter().any(|agent| agent.role == "active" && agent.name.as_deref() == Some(name))
     }
 
+    pub fn messages(&self) -> Vec<String> {
+        self.problems.iter().map(|problem| problem.message.clone()).collect()
+    }
+
+    fn grants_addresses(&self) -> bool {
+        self.problems.iter().all(|problem| problem.kind != "NotGranting")
+    }
+
     /// Whether one agent carries the traffic, and all the others could take over.
     pub fn is_ready(&self) -> bool {
         let count = |roles: &[&str]| {
@@ -75,10 +85,12 @@ impl Status {
 /// without a pod, and they must not hold up an upgrade.
 pub fn wait_until_ready(installation: &Installation, container: &Container) -> Result<()> {
     let (is_in_use, mut problems) = (!installation.record().certificates.is_empty(), Vec::new());
+    let mut is_waiting = false;
     let is_ready = wait_until(READY_TIME, || {
         let status = Status::of(container);
+        is_waiting = !status.as_ref().is_ok_and(Status::grants_addresses);
         problems = match &status {
-            Ok(status) => status.problems.iter().map(|problem| problem.message.clone()).collect(),
+            Ok(status) => status.messages(),
             Err(error) => vec![format!("{error:#}")],
         };
         Ok(status.is_ok_and(|status| status.is_ready() && (is_in_use || problems.is_empty())))
@@ -89,6 +101,14 @@ pub fn wait_until_ready(installation: &Installation, container: &Container) -> R
         problems.join("\n"),
         container.id()
     );
+    // An agent whose group has changed serves at once, but gives no new address yet.
+    if is_waiting {
+        wait_until(GRANTING_TIME, || {
+            let status = Status::of(container)?;
+            problems = status.messages();
+            Ok(status.grants_addresses())
+        })?;
+    }
     problems.iter().for_each(|problem| warn(format!("`lbctl status` reports: {problem}")));
     Ok(())
 }
@@ -98,8 +118,7 @@ pub fn load_balancers(container: &Container) -> Result<Vec<LoadBalancer>> {
     let printed =
         container.running.then(|| container.shell("`lbctl list`", "lbctl list -o json", &[], b"").ok());
     let state = if container.running { "does not answer" } else { "is stopped" };
-    let listed =
-        printed.flatten().and_then(|printed| serde_json::from_str(&printed).ok());
+    let listed = printed.flatten().and_then(|printed| serde_json::from_str(&printed).ok());
     listed.with_context(|| {
         format!(
             "{} {state}, so it may still have load balancers: start its agent, or give --force",

@@ -11,7 +11,7 @@ use super::lbctl::{READY_TIME, Status};
 use super::{LBCTL_CONFIG, edit, reconfigure};
 use crate::containers::{self, Container};
 use crate::installation::Installation;
-use crate::report::{joined, wait_until};
+use crate::report::wait_until;
 use crate::settings::Settings;
 
 /// The problems of `lbctl status` which mean that one agent may have a load balancer that the other lacks.
@@ -63,7 +63,7 @@ fn take_over(first: &Container, second: &Container) -> Result<()> {
     let can_serve_alone = wait_until(READY_TIME, || {
         let status = Status::of(first)?;
         is_active = status.is_active(&first.name);
-        problems = joined(status.problems.iter().map(|problem| &problem.message), "\n");
+        problems = status.messages().join("\n");
         let differs = status.problems.iter().any(|problem| STORES_DIFFER.contains(&problem.kind.as_str()));
         Ok(!differs && (is_active || status.is_ready()))
     })?;

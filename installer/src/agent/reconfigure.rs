@@ -78,10 +78,10 @@ pub fn refuse_to_cut_off(installation: &Installation, containers: &[Container]) 
     )
 }
 
-pub fn apply(installation: &Installation, mut containers: Vec<&Container>) -> Result<()> {
+pub fn apply(installation: &Installation, containers: Vec<&Container>) -> Result<()> {
     // All texts first, so that one that cannot be changed leaves the agents in agreement.
     let mut edits = Vec::new();
-    for container in containers.drain(..) {
+    for container in containers {
         edits.push((container, new_text(installation, container)?));
     }
     // The standby goes first, so that a failover finds it ready for whatever is new.
@@ -90,13 +90,20 @@ pub fn apply(installation: &Installation, mut containers: Vec<&Container>) -> Re
     {
         edits.reverse();
     }
-    for (container, edit) in &edits {
-        if let Some((old, new)) = edit {
-            let what = format!("change {CONFIG} in {}", container.name);
-            installation.step(what, || {
-                installation.claim(&restart(container)).and_then(|()| replace(container, old, new))
-            })?;
-        }
+    let changing =
+        Vec::from_iter(edits.iter().filter_map(|(container, edit)| Some((*container, edit.as_ref()?))));
+    for (index, (container, (_, new))) in changing.iter().enumerate() {
+        installation.step(format!("change {CONFIG} in {}", container.name), || {
+            installation.claim(&restart(container))?;
+            container.write_private(CONFIG, new)?;
+            container.shell("`lbagent check`", "lbagent check >&2", &[], b"").or_else(|error| {
+                // What one agent refuses, none gets.
+                changing[..=index]
+                    .iter()
+                    .try_for_each(|(container, (old, _))| container.write_private(CONFIG, old))?;
+                Err(error)
+            })
+        })?;
     }
     for (container, edit) in edits {
         if edit.is_some() || installation.owns(&restart(container)) {
@@ -127,12 +134,4 @@ pub fn apply(installation: &Installation, mut containers: Vec<&Container>) -> Re
 /// Claimed while an agent has yet to read its new config.
 fn restart(container: &Container) -> String {
     format!("restart {}", container.name)
-}
-
-fn replace(container: &Container, old: &str, new: &str) -> Result<()> {
-    container.write_private(CONFIG, new)?;
-    container.shell("`lbagent check`", "lbagent check >&2", &[], b"").map(drop).or_else(|error| {
-        container.write_private(CONFIG, old)?;
-        Err(error)
-    })
 }

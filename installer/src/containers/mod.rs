@@ -140,7 +140,7 @@ pub fn planned(installation: &Installation) -> Result<Vec<Container>> {
 
 /// The names of a host's usable storages for one kind of content, the roomiest first.
 pub fn storages(installation: &Installation, host: &Host, content: &str) -> Result<Vec<String>> {
-    let mut found = installation.api.call(async |client| client.storages(&host.name).await)?;
+    let mut found = host.storages(&installation.api)?;
     found.retain(|storage| storage.available && storage.holds(content));
     found.sort_by(|a, b| (b.free_bytes, &a.name).cmp(&(a.free_bytes, &b.name)));
     Ok(found.into_iter().map(|storage| storage.name).collect())

@@ -96,11 +96,7 @@ pub fn for_later_run(
     let (mut options, mut problems) = (recorded.clone(), Vec::new());
     for (key, value) in given {
         let was = recorded.get(key).map_or("", String::as_str);
-        // The prefix was filled in.
-        if value == was
-            || (["egress", "management-router"].contains(&key.as_str())
-                && was.split('/').next() == Some(value))
-        {
+        if is_recorded(key, value, recorded) {
             continue;
         }
         if may_change(key, value, recorded) {
@@ -139,6 +135,25 @@ pub fn for_later_run(
     }
     refuse_all(mistakes(&options, given))?;
     finish(name, options, recorded, cluster, others)
+}
+
+/// Other addresses than the record's show that the user means another installation.
+pub fn for_removal(name: &str, recorded: &Options, given: &Options) -> Result<Settings> {
+    for key in ["egress", "management", "range", "subnet", "flat", "bridge", "zone", "vnet"] {
+        if let Some(value) = given.get(key).filter(|value| !is_recorded(key, value, recorded)) {
+            bail!(
+                "{name} was not set up with --{key} {value}: give the --name that you mean, and no addresses"
+            );
+        }
+    }
+    Settings::recorded(name, recorded)
+}
+
+fn is_recorded(key: &str, value: &str, recorded: &Options) -> bool {
+    let may_lack_prefix = ["egress", "management-router"].contains(&key);
+    recorded
+        .get(key)
+        .is_some_and(|was| was == value || (may_lack_prefix && was.split('/').next() == Some(value)))
 }
 
 fn may_change(key: &str, value: &str, recorded: &Options) -> bool {

@@ -107,7 +107,7 @@ pub const GROUPS: [(&str, &[Definition]); 7] = [
     ]),
     ("IPv6", &[
         option("egress6", "ADDRESS/PREFIX", One(values::address6_and_prefix), Add, "As --egress"),
-        option("router6", "ADDRESS", One(values::address6), Add, "As --router"),
+        option("router6", "ADDRESS", One(values::address6), Change, "As --router"),
         option("range6", "FIRST-LAST", One(|text| values::range(text, Family::V6)), Change, "As --range"),
         option("subnet6", "CIDR", One(|text| values::subnet(text, Family::V6, 48..=112)), Add, "As --subnet, from /48 to /112"),
         option("fixed6", "ADDRESS,ADDRESS", List(values::address6), Add, "As --fixed"),

@@ -84,12 +84,30 @@ fn a_change_that_would_do_harm_is_refused_before_any_step() {
         ("--egress6 2001:db8::10/64", "needs --router6"),
         ("--without network=dmz", "the agent would refuse"),
         ("--without network=dmz --without pool=dmz", "would cut off k8s/shop"),
+        ("--remove --egress 192.0.2.30", "k8s was not set up with --egress 192.0.2.30"),
         ("--without dhcp", "cannot be taken away"),
     ] {
         pve.refuses(&format!("--no-probe {change}"), &[words]);
     }
     assert_has(&pve.changes_nothing("--without pool=dmx"), &["warning: k8s has no pool dmx"]);
     pve.setup("--without network=dmz --without pool=dmz --force");
+}
+
+#[test]
+fn a_change_that_one_agent_refuses_reaches_neither() {
+    let pve = cluster(9, 2);
+    pve.setup(&format!("{ONE} {PAIR}"));
+    let configs = || [100, 101].map(|vmid| pve.container(vmid).read(AGENT_CONFIG));
+    let before = configs();
+    pve.intercept(|_, command, carry_out| match command {
+        "100: lbagent check" => Reply::failure("port 9100 is taken"),
+        _ => carry_out(),
+    });
+    assert_has(&pve.try_setup("--metrics").stderr, &["port 9100 is taken"]);
+    assert_eq!(configs(), before);
+    pve.intercept(|_, _, carry_out| carry_out());
+    pve.setup("--without metrics");
+    assert_eq!(configs(), before);
 }
 
 #[test]
