@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, ensure};
 use pontoon_client::Owner;
 use pontoon_e2e::wait_for;
-use pontoon_proto::{Backends, Check, Entry, Listener, Node, Protocol, Spec};
+use pontoon_proto::v1::{self, own_request};
+use pontoon_proto::{AddressRequest, Backends, Check, Entry, Listener, Node, Protocol, Spec};
 
 use crate::harness::*;
 
@@ -93,4 +94,33 @@ async fn a_rebuilt_cluster_gets_the_old_ones_addresses() -> Result<()> {
     lbctl.run(&format!("{command} --yes")).await?;
     assert_eq!(column(&lbctl.json("list --owner after").await?, "name"), "default/kept");
     Ok(())
+}
+
+#[tokio::test]
+async fn an_owner_whose_entry_is_evicted_loses_its_stream() -> Result<()> {
+    let (lbctl, _turn) = exclusive().await;
+    // An odd address has its home at the second agent, so the first serves it only until that one grants it.
+    let vip: IpAddr = "198.18.9.77".parse()?;
+    let entry = |published| {
+        let spec =
+            Spec { addresses: vec![AddressRequest::Exactly(vip)], ..Spec::new("default/web".parse()?) };
+        anyhow::Ok(Entry::new(spec.name.clone(), uuid::Uuid::new_v4().to_string(), Some(spec), published))
+    };
+    let set = |generation, entries| {
+        own_request::Kind::Update(v1::Update { generation, complete: true, entries, ..Default::default() })
+    };
+    let mut evicted = lbctl.stream(1, "evicted").await?;
+    let served = evicted.ask(set(1, vec![(&entry(vec![vip])?).into()])).await?;
+    assert!(format!("{served:?}").contains(r#"address: "198.18.9.77", serial: 0"#), "{served:?}");
+
+    let (newer, wanted) = (cluster(&lbctl, "evicting", NODE1)?, entry(Vec::new())?);
+    wait_for("the grant", async || {
+        ensure!(newer.ensure(wanted.clone()).await?.holds(vip));
+        Ok(())
+    })
+    .await;
+    assert!(evicted.end().await?.contains("needs its complete set again"));
+
+    lbctl.stream(1, "evicted").await?.ask(set(2, Vec::new())).await?;
+    Ok(newer.release(wanted.name).await?)
 }
