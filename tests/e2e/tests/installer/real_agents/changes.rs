@@ -55,7 +55,10 @@ async fn one_agent_becomes_a_pair_gains_features_and_is_one_again_with_no_connec
         || Vec::from_iter(pve.lbctl("list").as_array().unwrap().iter().map(|it| it["addresses"].clone()));
     let before = addresses();
 
-    assert_has(&pve.setup(&management(1)), &["move the traffic to k8s-lb1", "destroy container 101"]);
+    assert_has(
+        &pve.setup(&management(1)),
+        &["move the traffic to k8s-lb1", "destroy container 101", "ok       through a VIP"],
+    );
     assert_eq!(pve.lbctl("status")["agents"][0]["role"], "alone");
     assert!(!lab.agent(1).runs("keepalived").await? && !lab.agent(2).is_running());
     tokio::try_join!(oldest.intact(), inherited.intact())?;
