@@ -4,7 +4,7 @@
 my $name = $0 =~ s{.*/}{}r;
 local $/;
 my $passes_input = $name eq 'ssh' || $name eq 'sh' || ($name eq 'pct' && $ARGV[0] eq 'exec');
-my $input = $passes_input ? <STDIN> // '' : '';
+my $input = $passes_input && !-t STDIN ? <STDIN> // '' : '';
 my ($unix, $stream, $writing) = (1, 1, 1);
 socket(my $test, $unix, $stream, 0) or die "socket: $!\n";
 connect($test, pack('S Z108', $unix, '/run/commands.sock')) or die "the test has gone: $!\n";
