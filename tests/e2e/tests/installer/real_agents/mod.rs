@@ -58,8 +58,10 @@ impl Pve {
     }
 
     fn active_agent(&self) -> String {
-        let status = self.lbctl("status");
-        let active = status["agents"].as_array().unwrap().iter().find(|agent| agent["role"] != "standby");
+        // Just after a failover the standby has yet to catch up, which is a problem to `lbctl status`.
+        let printed = self.run("pve1", "pct exec 100 -- lbctl status -o json").stdout;
+        let status: Value = serde_json::from_str(&printed).unwrap();
+        let active = status["agents"].as_array().unwrap().iter().find(|agent| agent["role"] == "active");
         active.unwrap()["name"].as_str().unwrap().into()
     }
 
