@@ -171,7 +171,12 @@ impl<'a> Names<'a> {
 
     /// A role on a path, for the user that the role is meant for.
     pub fn grant(self, role: Role, path: impl Into<String>) -> AclEntry {
-        AclEntry { path: path.into(), holder: self.user(role.holder()), role: self.role(role), propagates: true }
+        AclEntry {
+            path: path.into(),
+            holder: self.user(role.holder()),
+            role: self.role(role),
+            propagates: true,
+        }
     }
 
     /// The command that takes from both tokens whatever [`Controller::is_excess`].

@@ -1,12 +1,10 @@
 //! The manual's command lines use only commands, flags and Helm values that exist.
 
-use std::process::Command;
-
 use pontoon_e2e::read;
 use serde_json::Value;
 
 use crate::help::{HELP, PROGRAMS};
-use crate::manual::{PAGES, assert_none, root};
+use crate::manual::{PAGES, assert_none};
 
 /// The words of each simple command in a piece of shell.
 fn commands(code: &str) -> Vec<Vec<String>> {
