@@ -1199,7 +1199,9 @@ spec:
                 description: Start the VM when its host boots.
                 type: boolean
               pool:
-                description: The resource pool, which is made if it is missing. By default it is the token's own pool.
+                description: >-
+                  The resource pool, which is made if it is missing. By default it is the token's
+                  own pool.
                 maxLength: 256
                 nullable: true
                 pattern: ^$|^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$
@@ -1700,7 +1702,9 @@ spec:
                         type: boolean
                       pool:
                         default: ""
-                        description: The resource pool, which is made if it is missing. By default it is the token's own pool.
+                        description: >-
+                          The resource pool, which is made if it is missing. By default it is the token's
+                          own pool.
                         maxLength: 256
                         pattern: ^$|^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$
                         type: string
