@@ -1,6 +1,7 @@
 //! Each path that is tested, with the likely cause if it is broken.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ipnet::Ipv4Net;
@@ -17,6 +18,8 @@ use crate::settings::Settings;
 
 /// The places in `--subnet` that neither the agents nor the nodes get.
 const SPARE: std::ops::RangeInclusive<u32> = 6..=9;
+/// The kernel copies new connections to the standby in batches, up to two seconds apart.
+const SYNC_TIME: Duration = Duration::from_secs(3);
 const MTU_REMEDY: &str = "Make `mtu` in lbmanager.yaml that of the VNet, and check that the hosts' network carries the \
                           VNet's packets, which VXLAN makes 50 bytes larger";
 
@@ -202,6 +205,7 @@ impl<'a> Ends<'a> {
             Skipped("the agents are in use, so try `lbctl failover` when it suits you".into())
         );
         let held = self.connections()?;
+        std::thread::sleep(SYNC_TIME);
         let successor = load_balancers.fail_over()?;
         let outcome = self.connections().with_context(|| format!("{successor} has taken over, but does not serve")).and_then(|_| {
             held.iter().try_for_each(Connection::exchange).map_err(|error| {

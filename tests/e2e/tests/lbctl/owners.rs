@@ -109,6 +109,9 @@ async fn an_owner_whose_entry_is_evicted_loses_its_stream() -> Result<()> {
     let set = |generation, entries| {
         own_request::Kind::Update(v1::Update { generation, complete: true, entries, ..Default::default() })
     };
+    // While the owner is connected to the second agent, that one does not copy the entry.
+    let mut at_home = lbctl.stream(2, "evicted").await?;
+    at_home.ask(set(1, Vec::new())).await?;
     let mut evicted = lbctl.stream(1, "evicted").await?;
     let served = evicted.ask(set(1, vec![(&entry(vec![vip])?).into()])).await?;
     assert!(format!("{served:?}").contains(r#"address: "198.18.9.77", serial: 0"#), "{served:?}");
@@ -121,6 +124,7 @@ async fn an_owner_whose_entry_is_evicted_loses_its_stream() -> Result<()> {
     .await;
     assert!(evicted.end().await?.contains("needs its complete set again"));
 
+    at_home.ask(set(2, Vec::new())).await?;
     lbctl.stream(1, "evicted").await?.ask(set(2, Vec::new())).await?;
     Ok(newer.release(wanted.name).await?)
 }
