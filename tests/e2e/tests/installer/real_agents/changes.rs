@@ -1,6 +1,6 @@
 //! Later runs that change an installation while it carries connections.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use pontoon_e2e::failover::ConnectionSet;
 use pontoon_e2e::wait_for;
 use pontoon_lab::{Options, plan};
@@ -49,6 +49,7 @@ async fn one_agent_becomes_a_pair_gains_features_and_is_one_again_with_no_connec
     // The second agent carries the traffic, and takes connections and a load balancer of its own.
     pve.lbctl("failover");
     assert_eq!(pve.active_agent(), "k8s-lb2");
+    oldest.intact().await.context("after the first failover")?;
     let inherited = ConnectionSet::open(&lab, &[vip, vip6], CONNECTIONS).await?;
     let late = pve.expose("late", node.address(), "");
     let addresses =
@@ -61,7 +62,8 @@ async fn one_agent_becomes_a_pair_gains_features_and_is_one_again_with_no_connec
     );
     assert_eq!(pve.lbctl("status")["agents"][0]["role"], "alone");
     assert!(!lab.agent(1).runs("keepalived").await? && !lab.agent(2).is_running());
-    tokio::try_join!(oldest.intact(), inherited.intact())?;
+    oldest.intact().await.context("the oldest, with one agent again")?;
+    inherited.intact().await.context("the second agent's, with one agent again")?;
 
     // The first agent still has the peer link, and what the first pair has left in its kernel.
     pve.setup(&format!("--no-probe {}", management(2)));
