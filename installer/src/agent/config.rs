@@ -86,7 +86,8 @@ fn group(settings: &Settings, index: usize) -> Option<Value> {
                 "name": settings.member(index),
                 "address": SocketAddr::from((*address, DEFAULT_PORT)),
                 "fixed": one_or_list(fixed),
-                "peerAddress": has_link.then(|| format!("169.254.{router_id}.{}/30", index + 1)),
+                // keepalived puts .1 and .2 of this block on the active agent.
+                "peerAddress": has_link.then(|| format!("169.254.{router_id}.{}/30", index + 5)),
             })
         });
     Some(
