@@ -54,10 +54,11 @@ impl Connection {
         Ok(Self { client, server, source: source.ip() })
     }
 
-    /// Sends full packets in each direction.
+    /// Sends full packets in each direction. The server begins: after a failover, a client's packet could get the
+    /// same translation anew, and hide that the connection was not copied.
     pub fn exchange(&self) -> Result<()> {
         let sent = Vec::from_iter((0..=u8::MAX).cycle().take(PAYLOAD_BYTES));
-        for (mut from, mut to) in [(&self.client, &self.server), (&self.server, &self.client)] {
+        for (mut from, mut to) in [(&self.server, &self.client), (&self.client, &self.server)] {
             let mut received = vec![0; sent.len()];
             let passed = from.write_all(&sent).and_then(|()| to.read_exact(&mut received));
             ensure!(

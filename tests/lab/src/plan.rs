@@ -63,8 +63,8 @@ impl AddressPair {
 pub const OUTSIDE: Network = Network::new("outside", Ipv4Addr::new(198, 18, 0, 0), 16, 0);
 /// The nodes' isolated network.
 pub const VNET: Network = Network::new("vnet", Ipv4Addr::new(198, 51, 100, 0), 24, 1);
-/// The agents' private link.
-pub const PEERS: Network = Network::new("peers", Ipv4Addr::new(192, 0, 2, 0), 24, 2);
+/// The agents' private link. As in the pairs that `a70a104` installed, keepalived uses the same addresses.
+pub const PEERS: Network = Network::new("peers", Ipv4Addr::new(169, 254, 51, 0), 24, 2);
 /// What lies beyond the router.
 pub const BEYOND: Network = Network::new("beyond", Ipv4Addr::new(203, 0, 113, 0), 24, 3);
 

@@ -63,6 +63,7 @@ pub fn ensure(
         links.insert(name, link);
     }
     ensure_addresses(layout, &links, routing)?;
+    ensure_peer_routes(layout, routing)?;
     if layout.group.is_none() {
         for name in [SHARED_OUTSIDE, SHARED_INSIDE].into_iter().filter(|name| !links.contains_key(name)) {
             if let Some(shared) = find(routing, name)?.filter(|link| link.parent.is_some()) {
@@ -87,6 +88,18 @@ pub fn ensure(
 
 fn require(routing: &mut Routing, name: &str) -> Result<Link, Error> {
     find(routing, name)?.ok_or_else(|| Error::InterfaceLeft { name: name.into() })
+}
+
+/// keepalived puts link-local addresses on the active agent, and a peer may have one of those. They cannot be
+/// changed, since keepalived ignores the adverts of an agent that has others.
+fn ensure_peer_routes(layout: &Layout, routing: &mut Routing) -> Result<(), Error> {
+    for link in layout.advert_links() {
+        for &peer in link.peers.iter().filter(|peer| matches!(peer, IpAddr::V4(it) if it.is_link_local())) {
+            let interface = require(routing, link.interface)?;
+            routing.override_local(peer, &interface).cannot(format!("add a route to {peer}"))?;
+        }
+    }
+    Ok(())
 }
 
 /// Makes a group's macvlans, leaving new ones down. Returns whether the agent has been serving without them.

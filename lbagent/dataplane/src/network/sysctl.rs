@@ -62,6 +62,10 @@ fn wanted(layout: &Layout) -> Vec<(String, String)> {
         set("ipv6/conf/all/accept_dad", &0);
         set("ipv6/fwmark_reflect", &has_marks);
     }
+    if let Some(link) = layout.advert_link(true) {
+        // keepalived may have given this agent a peer's link-local address.
+        set(&format!("ipv4/conf/{}/accept_local", link.interface), &1);
+    }
     for link in layout.links() {
         let answers_for_vips = layout.sides().any(|side| side.floating == link);
         set(&format!("ipv4/conf/{link}/send_redirects"), &0);

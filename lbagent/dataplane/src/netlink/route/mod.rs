@@ -264,6 +264,17 @@ impl Routing {
         self.call(&Request::NewRoute(message), CREATE | REPLACE)
     }
 
+    /// Sends what is for `neighbour` over the link, even while another interface has that address. Of the local
+    /// table's routes to one address the first counts. This one is put first, and the kernel appends its own.
+    pub(crate) fn override_local(&mut self, neighbour: IpAddr, link: &Link) -> io::Result<()> {
+        let mut route = route_message(neighbour, LOCAL_TABLE, RouteProtocol::Static);
+        route.header.scope = RouteScope::Link;
+        route.header.destination_prefix_length = IpNet::from(neighbour).prefix_len();
+        route.attributes =
+            vec![RouteAttribute::Destination(neighbour.into()), RouteAttribute::Oif(link.index)];
+        ignore_errno(Errno::EEXIST, self.call(&Request::NewRoute(route), CREATE))
+    }
+
     /// The VIPs that have a local route.
     pub(crate) fn local_vips(&mut self) -> io::Result<BTreeSet<IpAddr>> {
         let routes = self.table(LOCAL_TABLE, VIP_PROTOCOL)?;
