@@ -24,7 +24,7 @@ pub fn overlap(one: Ipv4Net, other: Ipv4Net) -> bool {
 
 pub fn check(installation: &Installation, with_probes: bool) -> Result<()> {
     let settings = &installation.settings;
-    let had = Vec::from_iter(installation.previous.iter().flat_map(Settings::taken).map(|taken| taken.range));
+    let had = Vec::from_iter(installation.earlier.iter().flat_map(Settings::taken).map(|taken| taken.range));
     let parts = |taken: Taken| {
         taken.range.without(&had).into_iter().map(move |range| Taken { range, ..taken.clone() })
     };
@@ -170,13 +170,7 @@ fn configured(installation: &Installation, new: &[Taken]) -> Result<Vec<String>>
     let (guests, mut found) = (guests()?, Vec::new());
     for Taken { bridge, option, range } in new {
         for host in installation.cluster.online() {
-            let links = host.links()?;
-            for address in links
-                .values()
-                .flat_map(|link| &link.addresses)
-                .map(IpNet::addr)
-                .filter(|it| range.contains(*it))
-            {
+            for address in host.addresses()?.iter().map(IpNet::addr).filter(|it| range.contains(*it)) {
                 found.push(format!("{option}: {address} belongs to the host {}: choose another", host.name));
             }
         }

@@ -9,7 +9,7 @@ use anyhow::Result;
 use lbagent_config::DEFAULT_PATH;
 
 use self::secrets::Secrets;
-use crate::containers::Container;
+use crate::containers::{self, Container};
 use crate::host::Host;
 use crate::installation::Installation;
 use crate::record::write_private;
@@ -38,8 +38,15 @@ const IN_CONTAINER: [&str; 6] = [
 const CONTAINER_OPTIONS: [&str; 7] =
     ["cores", "features", "memory", "net", "onboot", "ostype", "unprivileged"];
 
-pub fn run(installation: &Installation, containers: &[Container]) -> Result<()> {
-    let findings = traffic::send(installation, containers, false);
+pub fn run(installation: &Installation) -> Result<()> {
+    // What would stop another run is a finding here, since that is when the report is needed.
+    let mut findings = Findings::begin();
+    findings.prepare("the quorum", || installation.cluster.check_quorum());
+    let members = installation.settings.members().into_iter().enumerate();
+    let containers = &Vec::from_iter(
+        members.filter_map(|(index, name)| findings.prepare(&name, || containers::plan(installation, index))),
+    );
+    let findings = traffic::send(installation, containers, false, findings);
     let report = with_progress("", || report(installation, containers, &findings));
     // Not among the credential files, one of which could be attached by mistake.
     let path = format!("/root/pontoon-{}-report.txt", installation.settings.name);

@@ -16,6 +16,7 @@ pub struct Cluster {
     /// Sorted by name.
     pub hosts: Vec<Arc<Host>>,
     pub local: Arc<Host>,
+    is_quorate: bool,
 }
 
 impl Cluster {
@@ -23,17 +24,21 @@ impl Cluster {
         let version = api.call(async |client| client.version().await)?;
         ensure!(version >= OLDEST, "this is Proxmox VE {version}: upgrade it to {OLDEST} or later");
         let status = api.call(async |client| client.cluster_status().await)?;
-        ensure!(
-            status.authoritative,
-            "the cluster has no quorum, or this host runs without corosync, so nothing can be changed: see `pvecm status`"
-        );
         let mut hosts = Vec::from_iter(status.hosts.into_iter().map(|status| Arc::new(Host::from(status))));
         hosts.sort_by(|a, b| a.name.cmp(&b.name));
         let local = hosts
             .iter()
             .find(|host| host.local)
             .context("Proxmox does not list this host: see `pvecm status`")?;
-        Ok(Self { version, local: local.clone(), hosts })
+        Ok(Self { version, local: local.clone(), hosts, is_quorate: status.authoritative })
+    }
+
+    pub fn check_quorum(&self) -> Result<()> {
+        ensure!(
+            self.is_quorate,
+            "the cluster has no quorum, or this host runs without corosync, so nothing can be changed: see `pvecm status`"
+        );
+        Ok(())
     }
 
     pub fn online(&self) -> impl Iterator<Item = &Arc<Host>> {

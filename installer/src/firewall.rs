@@ -1,9 +1,11 @@
 //! What Proxmox's firewall must let through. It changes our containers' filters, the conntrack limit and our rule.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use anyhow::Result;
+use ipnet::IpNet;
+use pontoon_proto::AddressRange;
 use pontoon_proxmox::{Fields, Params};
 use serde_json::Value;
 
@@ -13,6 +15,8 @@ use crate::host::Host;
 use crate::installation::Installation;
 use crate::kernel::CONNTRACK_MAX;
 use crate::report::{listed, say, warn};
+use crate::sdn::Vxlan;
+use crate::settings::items;
 
 const API_PORT: u64 = 8006;
 const RULES: &str = "/cluster/firewall/rules";
@@ -31,7 +35,7 @@ fn is_on(options: &Value, key: &str) -> bool {
     options.get(key).is_none() || options.flag(key)
 }
 
-pub fn install(installation: &Installation, containers: &[Container], vxlan_port: Option<u64>) -> Result<()> {
+pub fn install(installation: &Installation, containers: &[Container], vxlan: Option<&Vxlan>) -> Result<()> {
     let (api, datacenter) = (&installation.api, datacenter_options());
     // A higher number is a time, and turns it on only for the minute after.
     let is_enabled = datacenter.get("enable").is_some_and(|enable| enable == "1");
@@ -71,21 +75,19 @@ pub fn install(installation: &Installation, containers: &[Container], vxlan_port
             let mut rules = [api.list(&format!("{path}/rules"))?, shared_rules.clone()].concat();
             // A rule of another installation goes with it, and ours is compared below.
             rules.retain(|rule| !text(rule, "comment").starts_with("pontoon-setup "));
-            for (protocol, port) in needed_ports(installation, host, vxlan_port) {
-                if !rules.iter().any(|rule| admits(rule, protocol, port)) {
-                    closed.entry((protocol, port)).or_default().push(name);
-                }
+            for (protocol, port) in closed_ports(installation, host, vxlan, &rules)? {
+                closed.entry((protocol, port)).or_default().push(name);
             }
         }
     }
     for ((protocol, port), names) in closed {
-        if protocol == "udp" {
-            admit_vxlan(installation, port, &shared_rules)?;
+        if let Some(vxlan) = vxlan.filter(|_| protocol == "udp") {
+            admit_vxlan(installation, vxlan, &shared_rules)?;
         } else {
             // Who may reach the API is the administrator's decision.
             warn(format!(
-                "no firewall rule of {} admits the nodes to the API. Unless a security group does, run: pvesh create \
-                 {RULES} --type in --action ACCEPT --proto tcp --dport {port} --source {} --enable 1",
+                "no firewall rule of {} admits the nodes to the API. Unless one with a security group, an alias \
+                 or an IP set does, run: pvesh create {RULES} --type in --action ACCEPT --proto tcp --dport {port} --source {} --enable 1",
                 listed(names),
                 installation.settings.egress.addr()
             ));
@@ -94,8 +96,8 @@ pub fn install(installation: &Installation, containers: &[Container], vxlan_port
     Ok(())
 }
 
-fn admit_vxlan(installation: &Installation, port: u64, rules: &[Value]) -> Result<()> {
-    let (sources, mark) = (installation.cluster.addresses().join(","), installation.mark());
+fn admit_vxlan(installation: &Installation, vxlan: &Vxlan, rules: &[Value]) -> Result<()> {
+    let (port, sources, mark) = (vxlan.port, vxlan.peers.join(","), installation.mark());
     if rules.iter().any(|rule| rule["comment"] == mark && rule["source"] == sources) {
         return Ok(());
     }
@@ -136,28 +138,67 @@ fn warn_of_filters(installation: &Installation, container: &Container, options: 
     Ok(())
 }
 
-fn needed_ports(
+/// Those that the installation needs on a host, and that `rules` do not open.
+fn closed_ports(
     installation: &Installation,
     host: &Host,
-    vxlan_port: Option<u64>,
-) -> impl Iterator<Item = (&'static str, u64)> {
-    let vxlan = vxlan_port.filter(|_| installation.cluster.hosts.len() > 1).map(|port| ("udp", port));
+    vxlan: Option<&Vxlan>,
+    rules: &[Value],
+) -> Result<Vec<(&'static str, u64)>> {
+    let (links, egress, mut closed) = (host.links()?, installation.settings.egress, Vec::new());
+    let interface = |address: IpAddr| {
+        let found = links.iter().find(|(_, link)| link.addresses.iter().any(|its| its.addr() == address));
+        found.map(|(name, _)| name.as_str())
+    };
+    let address = host.address.parse::<IpAddr>().ok();
+    let mut need = |protocol, port, sources: &[IpAddr], dest: Option<IpAddr>| {
+        let packet = |source| Packet { protocol, port, source, dest, interface: dest.and_then(interface) };
+        if !sources.iter().all(|source| rules.iter().any(|rule| admits(rule, &packet(*source)))) {
+            closed.push((protocol, port));
+        }
+    };
+    if let Some(Vxlan { port, peers }) = vxlan {
+        let (own, others): (Vec<IpAddr>, Vec<_>) =
+            peers.iter().flat_map(|peer| peer.parse::<IpAddr>()).partition(|peer| interface(*peer).is_some());
+        need("udp", *port, &others, own.first().copied());
+    }
     // Proxmox admits its own network to the API by itself.
-    let is_admitted =
-        host.address.parse::<Ipv4Addr>().is_ok_and(|address| installation.settings.egress.contains(&address));
-    vxlan.into_iter().chain((!is_admitted).then_some(("tcp", API_PORT)))
+    if !address.is_some_and(|address| IpNet::from(egress).contains(&address)) {
+        need("tcp", API_PORT, &[egress.addr().into()], address);
+    }
+    Ok(closed)
 }
 
-fn admits(rule: &Value, protocol: &str, port: u64) -> bool {
+struct Packet<'a> {
+    protocol: &'a str,
+    port: u64,
+    source: IpAddr,
+    dest: Option<IpAddr>,
+    interface: Option<&'a str>,
+}
+
+/// A rule with a macro, an alias or an IP set does not count.
+fn admits(rule: &Value, packet: &Packet) -> bool {
     let covers = |span: &str| {
         let (first, last) = span.split_once(':').unwrap_or((span, span));
-        first.parse().is_ok_and(|first| port >= first) && last.parse().is_ok_and(|last| port <= last)
+        first.parse().is_ok_and(|first| packet.port >= first)
+            && last.parse().is_ok_and(|last| packet.port <= last)
+    };
+    let includes = |key: &str, address: Option<IpAddr>| {
+        let range =
+            |item: &str| item.parse::<IpNet>().map(AddressRange::from).ok().or_else(|| item.parse().ok());
+        rule.text(key).is_none_or(|list| {
+            items(&list).filter_map(range).any(|range| address.is_some_and(|address| range.contains(address)))
+        })
     };
     rule.flag("enable")
         && (text(rule, "type"), text(rule, "action")) == ("in", "ACCEPT")
         && rule.text("dport").is_none_or(|ports| ports.split(',').any(covers))
-        && rule.text("proto").is_none_or(|its| its == protocol)
-        && rule.get("macro").is_none()
+        && rule.text("proto").is_none_or(|its| its == packet.protocol)
+        && rule.text("iface").is_none_or(|its| packet.interface.is_some_and(|interface| its == interface))
+        && includes("source", Some(packet.source))
+        && includes("dest", packet.dest)
+        && ["macro", "sport"].iter().all(|key| rule.get(key).is_none())
 }
 
 pub fn remove(installation: &Installation) -> Result<()> {

@@ -113,6 +113,11 @@ impl Host {
         known.map_or_else(|| self.read_links(), Ok)
     }
 
+    /// On all its interfaces.
+    pub fn addresses(&self) -> Result<Vec<IpNet>> {
+        Ok(self.links()?.values().flat_map(|link| link.addresses.clone()).collect())
+    }
+
     pub fn has_link(&self, name: &str) -> Result<bool> {
         Ok(self.links()?.contains_key(name))
     }

@@ -90,7 +90,8 @@ fn take_steps(
         let is_new_pair = installation.is_new() && settings.is_pair() && !action.no_traffic_test;
         installation.step(what, || {
             installation.update_record(|record| {
-                record.settings = settings.options.clone();
+                let old = std::mem::replace(&mut record.settings, settings.options.clone());
+                record.superseded.extend((!old.is_empty()).then_some(old));
                 record.made.extend(is_new_pair.then(|| UNTESTED_PAIR.into()));
             })
         })?;
@@ -100,11 +101,8 @@ fn take_steps(
     }
     hosts(members).into_iter().try_for_each(|host| kernel::install(installation, host))?;
     containers::install(installation, members)?;
-    firewall::install(
-        installation,
-        members,
-        network.and_then(|network| sdn::vxlan_port(installation, network)),
-    )?;
+    let vxlan = network.map(|network| sdn::vxlan(installation, network)).transpose()?.flatten();
+    firewall::install(installation, members, vxlan.as_ref())?;
     agent::install(installation, members, deb)?;
     storage::install(installation)?;
     access::install(installation, members, &sdn::zone_of_nodes(installation)?)?;

@@ -18,6 +18,8 @@ pub struct Installation {
     pub settings: Settings,
     /// The recorded settings, which a first run lacks.
     pub previous: Option<Settings>,
+    /// The settings that may be in force, oldest first: those that unfinished changes have left, and `previous`.
+    pub earlier: Vec<Settings>,
     /// The cluster's other installations.
     pub others: Vec<Settings>,
     /// Steps are printed and not taken, so a later step must not count on an earlier one's result.
@@ -42,14 +44,14 @@ impl Installation {
         settings: Settings,
         others: Vec<Settings>,
     ) -> Result<Self> {
-        let previous = (!record.settings.is_empty())
-            .then(|| Settings::recorded(&record.name, &record.settings))
-            .transpose()?;
+        let recorded = record.superseded.iter().chain([&record.settings]).filter(|it| !it.is_empty());
+        let earlier = recorded.map(|it| Settings::recorded(&record.name, it)).collect::<Result<Vec<_>>>()?;
         Ok(Self {
             api,
             cluster,
             settings,
-            previous,
+            previous: earlier.last().cloned(),
+            earlier,
             others,
             dry_run: true,
             restricts_tokens: false,

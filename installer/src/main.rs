@@ -75,6 +75,9 @@ fn run(action: &Action, mut given: Options) -> Result<()> {
     });
 
     let (name, cluster) = (&action.name, Cluster::read(&api)?);
+    if !action.check {
+        cluster.check_quorum()?;
+    }
     let (mut own, others): (Vec<_>, Vec<_>) =
         Record::load_all()?.into_iter().partition(|record| record.name == *name);
     let others = others
@@ -86,9 +89,7 @@ fn run(action: &Action, mut given: Options) -> Result<()> {
     let settings = match own.first() {
         Some(record) if action.check => Settings::recorded(name, &record.settings)?,
         Some(record) if action.remove => complete::for_removal(name, &record.settings, &given)?,
-        Some(record) => {
-            complete::for_later_run(name, &record.settings, &given, &action.without, &cluster, &others)?
-        }
+        Some(record) => complete::for_later_run(record, &given, &action.without, &cluster, &others)?,
         None if action.remove => {
             say(format!("{name} is not set up, so there is nothing to remove. Set up: {known}."));
             return Ok(());
@@ -109,7 +110,7 @@ fn run(action: &Action, mut given: Options) -> Result<()> {
     installation.restricts_tokens = action.restrict_tokens;
     if action.check {
         installation.dry_run = false;
-        check::run(&installation, &containers::planned(&installation)?)
+        check::run(&installation)
     } else if action.remove {
         remove::run(installation, action)
     } else {

@@ -28,6 +28,9 @@ pub struct Record {
     /// For each container, the settings that its config files were last brought to.
     #[serde(default)]
     pub configured: BTreeMap<String, Options>,
+    /// Earlier settings, oldest first, of which the containers may still have a part. A finished change leaves none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub superseded: Vec<Options>,
     pub tokens: BTreeMap<String, String>,
     pub certificates: BTreeMap<String, Certificate>,
     pub removing: bool,

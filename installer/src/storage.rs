@@ -9,7 +9,7 @@ use crate::guests::guests;
 use crate::installation::Installation;
 use crate::report::{listed, say, warn};
 
-const GUEST_DATA: [&str; 3] = ["backup", "images", "rootdir"];
+const GUEST_DATA: [&str; 5] = ["backup", "images", "rootdir", "snippets", "vztmpl"];
 /// Folders only, and only empty ones.
 const TIDY: &str = r#"[ ! -d "$1" ] || find "$1" -depth -type d -empty -delete
 rmdir "${1%/*}" 2>/dev/null || true"#;
@@ -42,7 +42,7 @@ pub fn check(installation: &Installation) -> Result<()> {
     let precious = Vec::from_iter(GUEST_DATA.into_iter().filter(|kind| holds(kind)));
     ensure!(
         precious.is_empty() || !installation.is_new(),
-        "storage {name} also holds {}, which the provider's token could delete: leave out --storage, or give one for ISOs alone",
+        "storage {name} also holds {}, which the provider's token could delete or replace: leave out --storage, or give one for ISOs alone",
         listed(precious)
     );
     if takes_images(installation) && !holds("import") {

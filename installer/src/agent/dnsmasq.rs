@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use ipnet::IpAdd;
 
 use super::{Contents, node_mtu, reconfigure};
@@ -17,23 +17,41 @@ const SYSCTL_CONFIG: &str = "/etc/sysctl.d/pontoon.conf";
 const RESERVATIONS: &str = "/etc/dnsmasq.d/pontoon-reservations.conf";
 pub const FILES: [&str; 2] = [CONFIG, SYSCTL_CONFIG];
 
+/// Debian's service reads this folder too.
+const RESTART: &str = "dnsmasq --test --conf-dir=/etc/dnsmasq.d,.dpkg-dist,.dpkg-old,.dpkg-new >&2
+systemctl restart dnsmasq";
+/// Prints the files that dnsmasq reads, except $1 and $2.
+const OTHER_FILES: &str = r#"for file in /etc/dnsmasq.conf /etc/dnsmasq.d/*; do
+case $file in "$1" | "$2" | *~ | */\#*\# | *.dpkg-dist | *.dpkg-old | *.dpkg-new) continue; esac
+[ ! -f "$file" ] || { cat "$file"; echo; }
+done"#;
+
+type Bounds = (Ipv4Addr, Ipv4Addr);
+
+/// A pair shares no lease file, so each container has half of the range.
+fn share(settings: &Settings, index: usize) -> Bounds {
+    let [.., (first, last)] = settings.node_ranges();
+    let middle = first.saturating_add((last.to_bits() - first.to_bits()) / 2);
+    match (settings.is_pair(), index) {
+        (false, _) => (first, last),
+        (true, 0) => (first, middle),
+        (true, _) => (middle.saturating_add(1), last),
+    }
+}
+
 fn lines(settings: &Settings, index: usize, mtu: Option<u32>) -> Vec<String> {
-    let [.., (mut first, mut last)] = settings.node_ranges();
+    let (first, last) = share(settings, index);
     let mut lines = vec![
         "# DHCP and DNS for the nodes. After a change, run `systemctl restart dnsmasq`.".into(),
         format!("interface={DNSMASQ_NIC}"),
     ];
     lines.extend(["except-interface=lo", "bind-dynamic", "no-hosts", "no-resolv"].map(String::from));
     lines.extend(settings.dns.iter().map(|server| format!("server={server}")));
-    if settings.is_pair() {
-        // The two share no lease file, so each has half, and neither may refuse the other's clients.
-        let middle = first.saturating_add((last.to_bits() - first.to_bits()) / 2);
-        (first, last) = if index == 0 { (first, middle) } else { (middle.saturating_add(1), last) };
-    }
     lines.push(format!("dhcp-range={first},{last},{},7d", settings.node_network.netmask()));
     lines.push(format!("dhcp-option=option:router,{}", settings.gateway()));
     lines.push(format!("dhcp-option=option:dns-server,{}", joined(settings.dnsmasq(), ",")));
     lines.extend(mtu.map(|mtu| format!("dhcp-option=option:mtu,{mtu}")));
+    // In a pair, neither may refuse the other's clients.
     if !settings.is_pair() {
         let domain = format!("{}.internal", settings.name);
         lines.extend(["dhcp-authoritative".into(), format!("domain={domain}"), format!("local=/{domain}/")]);
@@ -41,7 +59,91 @@ fn lines(settings: &Settings, index: usize, mtu: Option<u32>) -> Vec<String> {
     lines
 }
 
-pub(super) fn configure(installation: &Installation, container: &Container, found: &Contents) -> Result<()> {
+/// A line without its comment and spaces.
+fn bare(line: &str) -> String {
+    line.split('#').next().unwrap_or_default().split_whitespace().collect()
+}
+
+/// The first and last address of a `dhcp-range`.
+fn bounds(line: &str) -> Option<Bounds> {
+    let line = bare(line);
+    let fields = Vec::from_iter(line.strip_prefix("dhcp-range=")?.split(','));
+    fields.windows(2).find_map(|pair| pair[0].parse().ok().zip(pair[1].parse().ok()))
+}
+
+fn with_bounds(line: &str, old: Bounds, new: Bounds) -> String {
+    let [old, new] = [old, new].map(|(first, last)| format!("{first},{last}"));
+    let comment = line.split_once('#').map(|(_, comment)| format!(" #{comment}"));
+    bare(line).replacen(&old, &new, 1) + &comment.unwrap_or_default()
+}
+
+/// Replaces the lines that differ from those for `old`. The user's own stay, and so do those that the user has edited.
+fn changed(text: &str, old: &Settings, new: &Settings, index: usize) -> String {
+    let [from, to] = [old, new].map(|settings| share(settings, index));
+    let [old, new] = [old, new].map(|settings| lines(settings, index, None));
+    let moved =
+        |line: &str| if bounds(line) == Some(from) { with_bounds(line, from, to) } else { line.into() };
+    let mut kept = Vec::from_iter(text.lines().map(moved));
+    kept.retain(|line| bounds(line).is_some() || !old.contains(&bare(line)) || new.contains(&bare(line)));
+    let subject = |line: &str| {
+        let end = if line.starts_with("dhcp-range") || line.starts_with("domain") { '=' } else { ',' };
+        line.split(end).next().map(String::from)
+    };
+    for line in new.iter().filter(|line| !old.contains(line)) {
+        if kept.iter().all(|other| subject(&bare(other)) != subject(line)) {
+            kept.push(line.clone());
+        }
+    }
+    kept.join("\n") + "\n"
+}
+
+/// The user's `dhcp-host` lines, in all files but `except`.
+fn host_lines(container: &Container, except: &str) -> Result<Vec<String>> {
+    let text = container.shell("reading dnsmasq's config", OTHER_FILES, &[RESERVATIONS, except], b"")?;
+    Ok(text.lines().filter(|line| bare(line).starts_with("dhcp-host=")).map(String::from).collect())
+}
+
+/// Either of a pair may answer a node, so a new container gets the other's edits and reservations.
+fn copy(peer: &Container, container: &Container, own: Bounds) -> Result<()> {
+    let reserved = peer.shell("reading the reservations", "[ ! -e $1 ] || cat $1", &[RESERVATIONS], b"")?;
+    if !reserved.is_empty() {
+        container.write(RESERVATIONS, &reserved)?;
+    }
+    let (text, mut own) = (peer.read(&[CONFIG])?, Some(own));
+    let lines = text.lines().filter_map(|line| match bounds(line) {
+        Some(theirs) => Some(with_bounds(line, theirs, own.take()?)),
+        None => Some(line.into()),
+    });
+    container.write(CONFIG, &(joined(lines.chain(host_lines(peer, CONFIG)?), "\n") + "\n"))
+}
+
+/// For a container that is about to get a peer.
+pub(super) fn check(installation: &Installation, container: &Container, found: &Contents) -> Result<()> {
+    let Container { name, index, .. } = container;
+    if !found.files.contains(CONFIG) {
+        return Ok(());
+    }
+    let (settings, olds) = (&installation.settings, reconfigure::configured(installation, container)?);
+    let text =
+        olds.iter().fold(container.read(&[CONFIG])?, |text, old| changed(&text, old, settings, *index));
+    let (own, theirs) = (share(settings, *index), share(settings, 1 - index));
+    ensure!(
+        text.lines().filter_map(bounds).all(|(first, last)| last < theirs.0 || first > theirs.1),
+        "a dhcp-range in {CONFIG} in {name} overlaps {}-{}, which the other container will lease: change it to {},{}",
+        theirs.0,
+        theirs.1,
+        own.0,
+        own.1
+    );
+    Ok(())
+}
+
+pub(super) fn configure(
+    installation: &Installation,
+    container: &Container,
+    found: &Contents,
+    peer: Option<&Container>,
+) -> Result<()> {
     let (settings, name) = (&installation.settings, &container.name);
     // A new container inherits the host's setting, and with a leg on each network it would be a way round the agent.
     if settings.dhcp && !found.files.contains(SYSCTL_CONFIG) {
@@ -51,11 +153,12 @@ pub(super) fn configure(installation: &Installation, container: &Container, foun
         })?;
     }
     if settings.dhcp && !found.files.contains(CONFIG) {
-        let write = || {
-            container.write(
+        let write = || match peer {
+            Some(peer) => copy(peer, container, share(settings, container.index)),
+            None => container.write(
                 CONFIG,
                 &(lines(settings, container.index, node_mtu(installation, container)?).join("\n") + "\n"),
-            )
+            ),
         };
         installation.step(format!("write {CONFIG} in {name}"), write)?;
     }
@@ -63,20 +166,17 @@ pub(super) fn configure(installation: &Installation, container: &Container, foun
 }
 
 pub fn restart(container: &Container) -> Result<String> {
-    container.shell("starting dnsmasq", "systemctl restart dnsmasq", &[], b"")
+    container.shell("starting dnsmasq", RESTART, &[], b"")
 }
 
-/// Replaces the lines that differ from those for `old`, and keeps the user's own.
-pub fn update(installation: &Installation, container: &Container, old: &Settings) -> Result<()> {
-    let [old, new] = [old, &installation.settings].map(|settings| lines(settings, container.index, None));
-    if !installation.settings.dhcp || old == new {
+pub fn update(installation: &Installation, container: &Container, olds: &[Settings]) -> Result<()> {
+    let (new, index) = (&installation.settings, container.index);
+    if !new.dhcp || olds.iter().all(|old| lines(old, index, None) == lines(new, index, None)) {
         return Ok(());
     }
     installation.step(format!("change {CONFIG} in {}, and restart dnsmasq", container.name), || {
-        let mut kept = Vec::from_iter(container.read(&[CONFIG])?.lines().map(String::from));
-        kept.retain(|line| old.contains(&line.trim().into()) == new.contains(&line.trim().into()));
-        kept.extend(new.iter().filter(|line| !old.contains(line)).cloned());
-        container.write(CONFIG, &(kept.join("\n") + "\n"))?;
+        let text = olds.iter().fold(container.read(&[CONFIG])?, |text, old| changed(&text, old, new, index));
+        container.write(CONFIG, &text)?;
         restart(container)
     })
 }
@@ -85,7 +185,8 @@ pub fn update(installation: &Installation, container: &Container, old: &Settings
 /// a lease outside its share. A reservation is valid anywhere.
 pub fn reserve_leases(installation: &Installation, containers: &[Container]) -> Result<()> {
     let (settings, Some(first)) = (&installation.settings, containers.first()) else { return Ok(()) };
-    if !settings.dhcp || reconfigure::configured(installation, first)?.is_pair() == settings.is_pair() {
+    let olds = reconfigure::configured(installation, first)?;
+    if !settings.dhcp || olds.iter().all(|old| old.is_pair() == settings.is_pair()) {
         return Ok(());
     }
     installation.step("reserve the addresses that dnsmasq has leased", || {
@@ -102,6 +203,12 @@ pub fn reserve_leases(installation: &Installation, containers: &[Container]) -> 
                     leases.retain(|_, other| other != mac);
                     leases.insert(address, mac.to_owned());
                 }
+            }
+        }
+        // dnsmasq does not start if two lines name one address.
+        for container in containers {
+            for line in host_lines(container, "")? {
+                bare(&line).split(['=', ',']).flat_map(str::parse).for_each(|address: Ipv4Addr| drop(leases.remove(&address)));
             }
         }
         let text = joined(leases.iter().map(|(address, mac)| format!("dhcp-host={mac},{address}\n")), "");

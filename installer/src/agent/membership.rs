@@ -23,10 +23,12 @@ fn leaving(installation: &Installation) -> Result<Option<Container>> {
 
 pub fn check(installation: &Installation, staying: &[Container]) -> Result<()> {
     let Some(second) = leaving(installation)? else { return Ok(()) };
+    let pair = installation.earlier.iter().rfind(|settings| settings.is_pair());
     ensure!(
         staying.iter().all(|container| container.running),
-        "{} may have the only copy of the load balancers: repair the pair first, by a run without --management",
-        second.name
+        "{} may have the only copy of the load balancers: repair the pair first, by a run with --management {}",
+        second.name,
+        pair.map_or("and both addresses", |pair| pair.text("management"))
     );
     containers::check_removal(&[second])
 }
@@ -89,12 +91,13 @@ fn list_agents(installation: &Installation, first: &Container) -> Result<()> {
         let agents = settings.management.iter().map(|address| SocketAddr::from((*address, DEFAULT_PORT)));
         json!({"addr": Vec::from_iter(agents)})
     };
-    let (old, new) =
-        (listing(&reconfigure::configured(installation, first)?), listing(&installation.settings));
-    if old == new {
+    let new = listing(&installation.settings);
+    let olds = Vec::from_iter(reconfigure::configured(installation, first)?.iter().map(listing));
+    if olds.iter().all(|old| *old == new) {
         return Ok(());
     }
     installation.step(format!("list the agents in {LBCTL_CONFIG} in {}", first.name), || {
-        first.write(LBCTL_CONFIG, &edit::apply(&first.read(&[LBCTL_CONFIG])?, &old, &new)?)
+        let text = first.read(&[LBCTL_CONFIG])?;
+        first.write(LBCTL_CONFIG, &olds.iter().try_fold(text, |text, old| edit::apply(&text, old, &new))?)
     })
 }

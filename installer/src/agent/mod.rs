@@ -126,6 +126,9 @@ pub fn check(
                 container.name
             );
         }
+        if containers.iter().any(|other| other.vmid.is_none()) {
+            dnsmasq::check(installation, container, &found)?;
+        }
         if found.files.contains(CONFIG) {
             reconfigure::new_text(installation, container)?;
             is_configured = true;
@@ -180,7 +183,7 @@ fn equip(
 ) -> Result<()> {
     let (settings, name, extras) = (&installation.settings, &container.name, extras(installation));
     // Before dnsmasq is installed, which would otherwise start on every interface.
-    dnsmasq::configure(installation, container, found)?;
+    dnsmasq::configure(installation, container, found, peer)?;
     // An older package is never put over a newer.
     let installs = match found.packages.get(package::NAME) {
         Some(installed) => {

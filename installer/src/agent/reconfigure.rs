@@ -10,13 +10,13 @@ use crate::installation::Installation;
 use crate::report::{listed, refuse_all};
 use crate::settings::Settings;
 
-/// The settings that a container's files were last brought to.
-pub fn configured(installation: &Installation, container: &Container) -> Result<Settings> {
+/// The settings that a container's files may have. An interrupted change can have reached any of its files.
+pub fn configured(installation: &Installation, container: &Container) -> Result<Vec<Settings>> {
     let record = installation.record();
-    record
-        .configured
-        .get(&container.name)
-        .map_or(Ok(installation.settings.clone()), |options| Settings::recorded(&record.name, options))
+    let noted = record.configured.get(&container.name).map(|it| Settings::recorded(&record.name, it));
+    let mut all = Vec::from_iter(noted.transpose()?.into_iter().chain(installation.earlier.clone()));
+    all.dedup_by(|one, other| one.options == other.options);
+    Ok(all)
 }
 
 pub fn note(installation: &Installation, container: &Container) -> Result<()> {
@@ -27,19 +27,23 @@ pub fn note(installation: &Installation, container: &Container) -> Result<()> {
 
 /// A container's config and the one that it should have, if they differ.
 pub fn new_text(installation: &Installation, container: &Container) -> Result<Option<(String, String)>> {
-    let (mut old, text) = (configured(installation, container)?, container.read(&[CONFIG])?);
+    let (mut olds, text) = (configured(installation, container)?, container.read(&[CONFIG])?);
     // The peer link is never optional, whatever the file was written for.
     if config::validate(&text)
         .is_ok_and(|config| config.group.is_some_and(|group| group.peer_interface.is_none()))
     {
-        old.options.retain(|key, _| !["peer-bridge", "peer-vnet"].contains(&key.as_str()));
+        for old in &mut olds {
+            old.options.retain(|key, _| !["peer-bridge", "peer-vnet"].contains(&key.as_str()));
+        }
     }
-    let [old, new] =
-        [&old, &installation.settings].map(|settings| config::tree(settings, container.index, None));
-    if old == new {
+    let tree = |settings| config::tree(settings, container.index, None);
+    let new = tree(&installation.settings);
+    let olds = Vec::from_iter(olds.iter().map(tree).filter(|old| *old != new));
+    if olds.is_empty() {
         return Ok(None);
     }
-    let edited = edit::apply(&text, &old, &new).and_then(|edited| config::validate(&edited).map(|_| edited));
+    let edited = olds.iter().try_fold(text.clone(), |text, old| edit::apply(&text, old, &new));
+    let edited = edited.and_then(|edited| config::validate(&edited).map(|_| edited));
     let edited = edited.with_context(|| format!("cannot change {CONFIG} in {}", container.name))?;
     Ok((edited != text).then_some((text, edited)))
 }
@@ -121,12 +125,15 @@ pub fn apply(installation: &Installation, containers: Vec<&Container>) -> Result
                 take,
             )?;
         }
-        let old = configured(installation, container)?;
-        containers::disconnect_unused(installation, container, &old)?;
-        dnsmasq::update(installation, container, &old)?;
-        if old.options != installation.settings.options && !installation.dry_run {
+        let olds = configured(installation, container)?;
+        olds.iter().try_for_each(|old| containers::disconnect_unused(installation, container, old))?;
+        dnsmasq::update(installation, container, &olds)?;
+        if olds.iter().any(|old| old.options != installation.settings.options) && !installation.dry_run {
             note(installation, container)?;
         }
+    }
+    if !installation.dry_run && !installation.record().superseded.is_empty() {
+        installation.update_record(|record| record.superseded.clear())?;
     }
     Ok(())
 }

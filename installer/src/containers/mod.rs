@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 pub use self::checks::{check, check_removal};
 pub use self::devices::{DNSMASQ_NIC, OUTSIDE_NIC, PEER_NIC, VNET_NIC, disconnect_unused};
 use crate::guests::{Guest, guests};
-use crate::host::{Host, WRITE_FILE};
+use crate::host::{Host, NODES, WRITE_FILE};
 use crate::installation::Installation;
 use crate::kernel;
 use crate::report::listed;
@@ -86,7 +86,13 @@ pub fn locate(installation: &Installation, index: usize) -> Result<Option<Contai
     if !is_ours(installation, &name, &guest)? {
         return Ok(None);
     }
-    let host = installation.cluster.host(&guest.host)?;
+    let host = installation.cluster.find(&guest.host).cloned().with_context(|| {
+        format!(
+            "{name} is on {0}, which is not in the cluster: if that host is gone for good, delete \
+             {NODES}/{0}/lxc/{vmid}.conf, then run this again",
+            guest.host
+        )
+    })?;
     ensure!(
         host.online,
         "{name} is on {}, which is offline: bring that back, then run this again",
@@ -127,15 +133,16 @@ pub fn existing(installation: &Installation) -> Result<Vec<Container>> {
 
 /// One for each management address, whether or not it exists.
 pub fn planned(installation: &Installation) -> Result<Vec<Container>> {
+    (0..installation.settings.management.len()).map(|index| plan(installation, index)).collect()
+}
+
+pub fn plan(installation: &Installation, index: usize) -> Result<Container> {
+    if let Some(container) = locate(installation, index)? {
+        return Ok(container);
+    }
     let settings = &installation.settings;
-    let plan = |(index, name): (usize, String)| match locate(installation, index)? {
-        Some(container) => Ok(container),
-        None => {
-            let host = installation.cluster.host(settings.items("hosts").get(index).unwrap_or(&""))?;
-            Ok(Container { index, name, host, vmid: None, running: false })
-        }
-    };
-    settings.members().into_iter().enumerate().map(plan).collect()
+    let host = installation.cluster.host(settings.items("hosts").get(index).unwrap_or(&""))?;
+    Ok(Container { index, name: settings.member(index), host, vmid: None, running: false })
 }
 
 /// The names of a host's usable storages for one kind of content, the roomiest first.

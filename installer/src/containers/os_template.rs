@@ -36,9 +36,20 @@ fn newest(release: &str, names: impl IntoIterator<Item = String>) -> Option<Stri
     names.into_iter().filter(|name| version(name).is_some()).max_by_key(version)
 }
 
-fn present(installation: &Installation, host: &Host) -> Result<Vec<String>> {
+/// A provider's token can upload to its installation's storage, and a template becomes root on the host.
+fn is_open_to_a_token(installation: &Installation, storage: &str) -> bool {
+    installation.others.iter().chain([&installation.settings]).any(|it| it.text("storage") == storage)
+}
+
+fn trusted_storages(installation: &Installation, host: &Host) -> Result<Vec<String>> {
+    let mut found = storages(installation, host, "vztmpl")?;
+    found.retain(|storage| !is_open_to_a_token(installation, storage));
+    Ok(found)
+}
+
+fn present(installation: &Installation, host: &Host, storages: Vec<String>) -> Result<Vec<String>> {
     let mut all = Vec::new();
-    for storage in storages(installation, host, "vztmpl")? {
+    for storage in storages {
         let volumes =
             installation.api.call(async |client| client.volumes(&host.name, &storage, "vztmpl").await)?;
         all.extend(volumes.iter().map(|volume| volume.id.to_string()));
@@ -47,7 +58,7 @@ fn present(installation: &Installation, host: &Host) -> Result<Vec<String>> {
 }
 
 pub fn find(installation: &Installation, host: &Host) -> Result<Option<String>> {
-    let present = present(installation, host)?;
+    let present = present(installation, host, trusted_storages(installation, host)?)?;
     Ok(match installation.settings.options.get("os-template") {
         Some(asked) => present.into_iter().find(|volume| volume == asked),
         None => newest(debian(installation)?, present),
@@ -58,8 +69,14 @@ pub fn obstacle(installation: &Installation, host: &Host) -> Result<Option<Strin
     let (name, asked) = (&host.name, installation.settings.text("os-template"));
     let needs_newer_tools =
         asked.contains("debian-13-standard_13.") && !asked.contains("debian-13-standard_13.0");
-    Ok(if storages(installation, host, "vztmpl")?.is_empty() {
-        Some(format!("{name} has no storage for container templates: allow the content `vztmpl` on one"))
+    Ok(if trusted_storages(installation, host)?.is_empty() {
+        Some(format!(
+            "{name} has no storage for container templates: allow the content `vztmpl` on one that is no installation's --storage"
+        ))
+    } else if asked.split_once(':').is_some_and(|(storage, _)| is_open_to_a_token(installation, storage)) {
+        Some(format!(
+            "a provider's token could replace {asked}: give an --os-template on a storage that is no installation's --storage"
+        ))
     } else if !asked.is_empty() && find(installation, host)?.is_none() {
         Some(format!("{name} has no template {asked}: see `pveam list STORAGE` there"))
     } else if needs_newer_tools && !takes_debian_13(host)? {
@@ -80,7 +97,7 @@ pub fn install(installation: &Installation, host: &Host) -> Result<()> {
         host.run(&["pveam", "update"])?;
         let offered = installation.api.list(&format!("/nodes/{}/aplinfo", host.name))?;
         if let Some(name) = newest(release, offered.iter().map(|it| text(it, "template").into())) {
-            let storage = storages(installation, host, "vztmpl")?
+            let storage = trusted_storages(installation, host)?
                 .into_iter()
                 .next()
                 .context("no storage takes templates")?;
@@ -103,7 +120,9 @@ pub fn remove(installation: &Installation) -> Result<()> {
         if installation.others.iter().any(|other| other.text("os-template") == volume) {
             say(format!("  keep {volume}, which another installation names"));
         } else if let Some(host) = installation.cluster.find(name)
-            && present(installation, host)?.iter().any(|it| it == volume)
+            && present(installation, host, storages(installation, host, "vztmpl")?)?
+                .iter()
+                .any(|it| it == volume)
         {
             let delete = || host.run(&["pveam", "remove", volume]);
             installation.removing(

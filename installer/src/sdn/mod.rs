@@ -4,6 +4,7 @@ mod checks;
 mod objects;
 mod removal;
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
@@ -128,11 +129,20 @@ pub fn is_in_zone(installation: &Installation, sdn: &Sdn, host: &Host) -> bool {
     only.is_empty() || only.contains(&host.name)
 }
 
-pub fn vxlan_port(installation: &Installation, sdn: &Sdn) -> Option<u64> {
-    match sdn.get("zone", installation.settings.text("zone")) {
-        Some(zone) => (zone["type"] == "vxlan").then(|| zone.number("vxlan-port").unwrap_or(VXLAN_PORT)),
-        None => Some(VXLAN_PORT),
+pub struct Vxlan {
+    pub port: u64,
+    /// As they will be after this run.
+    pub peers: Vec<String>,
+}
+
+pub fn vxlan(installation: &Installation, sdn: &Sdn) -> Result<Option<Vxlan>> {
+    let zone = sdn.get("zone", installation.settings.text("zone"));
+    let mut peers = [peers(installation, sdn), new_peers(installation, sdn)?].concat();
+    if peers.is_empty() {
+        peers.extend(installation.cluster.addresses().into_iter().map(String::from));
     }
+    let port = zone.and_then(|zone| zone.number("vxlan-port")).unwrap_or(VXLAN_PORT);
+    Ok(zone.is_none_or(|zone| zone["type"] == "vxlan").then_some(Vxlan { port, peers }))
 }
 
 /// For its ACL path. The outside network may be somebody's VNet.
@@ -153,18 +163,34 @@ fn peers(installation: &Installation, sdn: &Sdn) -> Vec<String> {
     sdn.get("zone", installation.settings.text("zone")).map(|zone| zone.words("peers")).unwrap_or_default()
 }
 
-/// Hosts that have joined the cluster since our zone was made.
-fn new_peers(installation: &Installation, sdn: &Sdn) -> Vec<String> {
-    let known = peers(installation, sdn);
-    let is_ours =
-        !known.is_empty() && installation.owns(&format!("zone {}", installation.settings.text("zone")));
-    installation
-        .cluster
-        .addresses()
-        .into_iter()
-        .map(String::from)
-        .filter(|address| is_ours && !known.contains(address))
-        .collect()
+/// Hosts that have joined the cluster since our zone was made. The administrator may have moved the peers to another
+/// network, and then has to choose a new host's address too.
+fn new_peers(installation: &Installation, sdn: &Sdn) -> Result<Vec<String>> {
+    let (cluster, zone) = (&installation.cluster, installation.settings.text("zone"));
+    let (known, mut new) = (peers(installation, sdn), Vec::new());
+    if known.is_empty() || !installation.owns(&format!("zone {zone}")) {
+        return Ok(new);
+    }
+    let has_cluster_addresses = cluster.hosts.iter().any(|host| known.contains(&host.address));
+    let addresses = Vec::from_iter(known.iter().flat_map(|peer| peer.parse::<IpAddr>()));
+    for host in cluster.hosts.iter().filter(|host| !host.address.is_empty() && !known.contains(&host.address))
+    {
+        let own = if host.online { host.addresses()? } else { Vec::new() };
+        if own.iter().any(|its| addresses.contains(&its.addr())) {
+            continue;
+        }
+        let network = own.iter().find(|its| its.addr().to_string() == host.address);
+        if has_cluster_addresses || network.is_some_and(|it| addresses.iter().any(|peer| it.contains(peer))) {
+            new.push(host.address.clone());
+        } else if host.online {
+            warn(format!(
+                "{} is not among the peers of SDN zone {zone}, which are on another network than the cluster's: \
+                 add its address on that network, and apply SDN",
+                host.name
+            ));
+        }
+    }
+    Ok(new)
 }
 
 /// Claimed while our own change of the zone's peers is pending.
@@ -181,7 +207,7 @@ fn must_apply(installation: &Installation, sdn: &Sdn, hosts: &[&Host]) -> Result
     }
     let is_unapplied = |it: &Wanted| sdn.get(it.kind, &it.id).is_none_or(|found| found["state"] == "new");
     Ok(wanted(installation).iter().any(is_unapplied)
-        || !new_peers(installation, sdn).is_empty()
+        || !new_peers(installation, sdn)?.is_empty()
         || installation.owns(&extension(installation)))
 }
 
@@ -202,7 +228,7 @@ pub fn install(installation: &Installation, sdn: &Sdn, hosts: &[&Host]) -> Resul
         let (name, path) = (object.name(), format!("{ROOT}/{}", object.path));
         installation.making(&name, format!("make SDN {name}"), || api.create(&path, object.params))?;
     }
-    if let new @ [_, ..] = &new_peers(installation, sdn)[..] {
+    if let new @ [_, ..] = &new_peers(installation, sdn)?[..] {
         let params = Params::new().set("peers", [&peers(installation, sdn), new].concat().join(","));
         let what = format!("extend SDN zone {zone} to {}", listed(new));
         installation

@@ -13,6 +13,7 @@ use super::{Options, Settings, items, list};
 use crate::cluster::Cluster;
 use crate::guests::guests;
 use crate::host::Host;
+use crate::record::Record;
 use crate::report::{joined, listed, refuse_all, warn};
 
 /// The containers' own devices come before it.
@@ -86,13 +87,13 @@ pub fn for_first_run(
 
 /// `without` has the keys of the options to take away.
 pub fn for_later_run(
-    name: &str,
-    recorded: &Options,
+    record: &Record,
     given: &Options,
     without: &[String],
     cluster: &Cluster,
     others: &[Settings],
 ) -> Result<Settings> {
+    let (name, recorded) = (&record.name, &with_second_container(record, given));
     let (mut options, mut problems) = (recorded.clone(), Vec::new());
     for (key, value) in given {
         let was = recorded.get(key).map_or("", String::as_str);
@@ -137,6 +138,21 @@ pub fn for_later_run(
     finish(name, options, recorded, cluster, others)
 }
 
+/// The recorded options. A run that asks for a pair cancels a removal of the second container that is not finished.
+fn with_second_container(record: &Record, given: &Options) -> Options {
+    let mut options = record.settings.clone();
+    if count(given, "management") == 2
+        && count(&options, "management") == 1
+        && record.vmids.len() == 2
+        && let Some(pair) = record.superseded.iter().rfind(|old| count(old, "management") == 2)
+    {
+        for key in ["management", "hosts", "vmid", "fixed", "fixed6"] {
+            options.extend(pair.get(key).map(|value| (key.into(), value.clone())));
+        }
+    }
+    options
+}
+
 /// Other addresses than the record's show that the user means another installation.
 pub fn for_removal(name: &str, recorded: &Options, given: &Options) -> Result<Settings> {
     for key in ["egress", "management", "range", "subnet", "flat", "bridge", "zone", "vnet"] {
@@ -150,10 +166,15 @@ pub fn for_removal(name: &str, recorded: &Options, given: &Options) -> Result<Se
 }
 
 fn is_recorded(key: &str, value: &str, recorded: &Options) -> bool {
-    let may_lack_prefix = ["egress", "management-router"].contains(&key);
+    // The installer adds a missing prefix, and the peer link's tag.
+    let separator = match key {
+        "egress" | "management-router" => Some('/'),
+        "tag" => Some(','),
+        _ => None,
+    };
     recorded
         .get(key)
-        .is_some_and(|was| was == value || (may_lack_prefix && was.split('/').next() == Some(value)))
+        .is_some_and(|was| was == value || separator.is_some_and(|it| was.split(it).next() == Some(value)))
 }
 
 fn may_change(key: &str, value: &str, recorded: &Options) -> bool {

@@ -26,13 +26,18 @@ pub struct Findings {
 }
 
 impl Findings {
+    pub fn begin() -> Self {
+        say("Test traffic:");
+        Self::default()
+    }
+
     /// `attempt` says what it has seen to work. Returns whether it has succeeded.
     pub(super) fn test(&mut self, path: &str, attempt: impl FnOnce() -> Result<String>) -> bool {
         self.prepare(path, attempt).map(|seen| self.print(format!("ok       {path}: {seen}"))).is_some()
     }
 
     /// For a step whose success is not worth a line.
-    pub(super) fn prepare<T>(&mut self, path: &str, attempt: impl FnOnce() -> Result<T>) -> Option<T> {
+    pub fn prepare<T>(&mut self, path: &str, attempt: impl FnOnce() -> Result<T>) -> Option<T> {
         match with_progress("", attempt) {
             Ok(prepared) => return Some(prepared),
             Err(error) if error.is::<Skipped>() => self.print(format!("skipped  {path}: {error:#}")),

@@ -18,17 +18,20 @@ pub use self::load_balancers::is_temporary;
 use self::paths::{Ends, between_hosts, node_namespace};
 use crate::containers::Container;
 use crate::installation::Installation;
-use crate::report::say;
 
 /// Prints the result of each path, and fails if one is broken.
 pub fn test(installation: &Installation, containers: &[Container], with_failover: bool) -> Result<()> {
-    send(installation, containers, with_failover).into_result()
+    send(installation, containers, with_failover, Findings::begin()).into_result()
 }
 
 /// Prints the result of each path.
-pub fn send(installation: &Installation, containers: &[Container], with_failover: bool) -> Findings {
-    say("Test traffic:");
-    let (mut findings, load_balancers) = (Findings::default(), LoadBalancers::new(containers));
+pub fn send(
+    installation: &Installation,
+    containers: &[Container],
+    with_failover: bool,
+    mut findings: Findings,
+) -> Findings {
+    let load_balancers = LoadBalancers::new(containers);
     let agents_answer = findings.prepare("the agents", || load_balancers.delete_all()).is_some();
     if agents_answer || !installation.settings.flat {
         try_paths(installation, agents_answer.then_some(&load_balancers), with_failover, &mut findings);

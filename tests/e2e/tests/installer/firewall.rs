@@ -43,3 +43,28 @@ fn filters_are_turned_off_and_what_else_is_in_the_way_is_named() {
     pve.simulator.edit_firewall(|all| assert_eq!(all.remove(RULES), Some(json!([theirs]))));
     assert_same(&pve.snapshot().lasting(), &before);
 }
+
+#[test]
+fn a_rule_counts_only_for_its_own_addresses_and_interface() {
+    let pve = cluster(9, 2);
+    pve.host("pve1").write(DATACENTER_FIREWALL, "[OPTIONS]\nenable: 1\n");
+    // The nodes reach the API from another network than the hosts'.
+    let options = "--dry-run --no-probe --egress 198.18.0.10/24 --router 198.18.0.1 --management 198.18.0.11 \
+                   --range 198.18.0.100-198.18.0.149 --subnet 198.51.100.0/24";
+    for (key, value, admits) in [
+        ("source", "203.0.113.0/24", false),
+        ("source", "+office", false),
+        ("dest", "203.0.113.7", false),
+        ("iface", "wg0", false),
+        ("sport", "53", false),
+        ("source", "192.0.2.21-192.0.2.22,198.18.0.0/24", true),
+        ("dest", "192.0.2.0/24", true),
+        ("iface", "vmbr0", true),
+    ] {
+        let rules = json!([{"type": "in", "action": "ACCEPT", "enable": 1, key: value}]);
+        pve.simulator.edit_firewall(|all| _ = all.insert(RULES.into(), rules));
+        let said = pve.setup(options);
+        let needed = ["admit UDP port 4789", "--dport 8006"].map(|words| said.contains(words));
+        assert_eq!(needed, [!admits; 2], "{key} {value}: {said}");
+    }
+}
