@@ -26,6 +26,7 @@ pub fn run(mut installation: Installation, action: &Action, proposed: Option<Str
     );
     let deb = Package::load(action.package.as_deref())?;
     let mut members = containers::planned(&installation)?;
+    storage::check(&installation)?;
     containers::check(&installation, &members)?;
     let settings = &installation.settings;
     let uses_sdn = !settings.flat || !settings.vnets().is_empty() || settings.lacks_peer_link();
@@ -36,7 +37,6 @@ pub fn run(mut installation: Installation, action: &Action, proposed: Option<Str
         }
         sdn::check(&installation, network, &hosts(&members))?;
     }
-    storage::check(&installation)?;
     access::check(&installation)?;
     outputs::check(&installation)?;
     vm_template::check(&installation)?;
